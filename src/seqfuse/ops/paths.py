@@ -1,0 +1,107 @@
+"""Choosing the path that runs a stack."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from seqfuse.core import trail
+from seqfuse.core.contract import Declined, Problem, StackPlan
+from seqfuse.core.device import Gpu
+from seqfuse.ops.layerwise import LayerByLayer
+
+# Imported on first use, since they bring their compilers with them.
+_PLANNERS = {
+    "cluster": "seqfuse.cuda.cluster",
+    "wide": "seqfuse.cuda.wide",
+    "step": "seqfuse.triton.step",
+    "cpu": "seqfuse.cpu.layer",
+}
+PATHS = (*_PLANNERS, "reference")
+
+
+class Choice(NamedTuple):
+    path: str
+    plan: StackPlan | None  # the reference path needs none
+    reason: str  # what kept each other path from running
+
+
+@contextmanager
+def use_path(name: str) -> Iterator[None]:
+    """Force one path on this thread. A call that it cannot serve raises `RuntimeError`."""
+    if name not in PATHS:
+        raise ValueError(f"use_path expects one of {', '.join(PATHS)}, got {name!r}")
+    before, trail.local.forced = trail.local.forced, name
+    try:
+        yield
+    finally:
+        trail.local.forced = before
+
+
+def gpu_of(device: torch.device) -> Gpu | None:
+    if device.type != "cuda":
+        return None
+    from seqfuse.jit.driver import describe
+
+    return describe(device.index)
+
+
+def fall_back(reason: str, forced: str | None) -> Choice:
+    """The reference path, for a call that no other can serve."""
+    if forced not in (None, "reference"):
+        raise RuntimeError(f"the {forced} path cannot serve this call: {reason}")
+    return Choice("reference", None, reason)
+
+
+def _layer_by_layer(planner: Callable[..., Any], problem: Problem, gpu: Gpu | None) -> StackPlan:
+    return LayerByLayer(tuple(planner(problem.layer(index), gpu) for index in range(problem.layers)))
+
+
+def _plan(path: str, problem: Problem, gpu: Gpu | None) -> StackPlan:
+    if (path == "cpu") != (gpu is None):
+        raise Declined("it needs tensors on " + ("the CPU" if path == "cpu" else "an NVIDIA GPU"))
+    module = importlib.import_module(_PLANNERS[path])
+    ways = [functools.partial(_layer_by_layer, module.plan)]
+    if problem.layers > 1 and hasattr(module, "plan_stack"):
+        ways.append(module.plan_stack)
+    plans, objections = [], []
+    for way in ways:
+        try:
+            plans.append(way(problem, gpu))
+        except Declined as objection:
+            objections.append(objection)
+    if not plans:
+        raise objections[0]
+    return min(plans, key=lambda plan: plan.cost)
+
+
+def choose_for(problem: Problem, gpu: Gpu | None, forced: str | None = None) -> Choice:
+    """The plan with the lowest expected cost, on this GPU or else on the CPU."""
+    if forced == "reference":
+        return fall_back("forced by use_path", forced)
+    if problem.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return fall_back(f"no kernel computes in {problem.dtype}", forced)
+    if problem.training and problem.cell.backward is None:
+        return fall_back("no kernel differentiates a cell with two products a step", forced)
+    plans, reasons = {}, {}
+    for path in [forced] if forced else ["cluster", "wide", "step"] if gpu else ["cpu"]:
+        try:
+            plans[path] = _plan(path, problem, gpu)
+            reasons[path] = "expected to be slower"
+        except Declined as objection:
+            reasons[path] = str(objection)
+    best = min(plans, key=lambda path: plans[path].cost, default=None)
+    others = "; ".join(f"{path}: {reason}" for path, reason in reasons.items() if path != best)
+    if best is None:
+        return fall_back(reasons[forced] if forced else others, forced)
+    return Choice(best, plans[best], "forced by use_path" if forced else others)
+
+
+@functools.lru_cache(4096)
+def choose(problem: Problem, device: torch.device, forced: str | None) -> Choice:
+    if device.type not in ("cpu", "cuda"):
+        return fall_back(f"there are no kernels for {device.type} devices", forced)
+    return choose_for(problem, gpu_of(device), forced)

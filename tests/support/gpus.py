@@ -1,0 +1,26 @@
+"""Records of real GPUs, for planning and compiling without one."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+from seqfuse.core.device import Gpu
+from seqfuse.ops import paths
+
+H100 = Gpu("H100", (9, 0), 132, 232448, 65536, ((1, 132), (2, 66), (4, 30), (8, 15), (16, 7)))
+A100 = Gpu("A100", (8, 0), 108, 166912, 65536)
+RTX_4090 = Gpu("RTX 4090", (8, 9), 128, 101376, 65536)
+# The counts of clusters on these two are assumed.
+B200 = Gpu("B200", (10, 0), 148, 232448, 65536, ((1, 148), (2, 74), (4, 33), (8, 15), (16, 7)))
+RTX_5090 = Gpu("RTX 5090", (12, 0), 170, 101376, 65536, ((1, 170), (2, 85), (4, 41), (8, 19)))
+ALL = (H100, A100, RTX_4090, B200, RTX_5090)
+
+
+@contextmanager
+def planning_for(gpu):
+    """Plan every call as if its tensors were on this GPU, wherever they are."""
+    paths.choose.cache_clear()
+    try:
+        with mock.patch.object(paths, "gpu_of", lambda device: gpu):
+            yield
+    finally:
+        paths.choose.cache_clear()
