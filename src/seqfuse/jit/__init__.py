@@ -1,0 +1,1 @@
+"""Compiling at run time: the cache on disk, the compilers, and loading what they make."""
