@@ -1,0 +1,80 @@
+"""How long a call takes, plain and replayed from a CUDA graph, and how much memory it needs."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+_FEWEST_SAMPLES = 3
+# Shorter calls are timed several in a row, so that the clock's own cost stays out of the figure.
+_SHORTEST_SAMPLE_MS = 0.4
+
+
+def _sample(call: Callable[[], object], device: torch.device, count: int) -> float:
+    """Milliseconds for `count` calls, starting from an idle device."""
+    if device.type != "cuda":
+        began = time.perf_counter()
+        for _ in range(count):
+            call()
+        return (time.perf_counter() - began) * 1e3
+    stream = torch.cuda.current_stream(device)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize(device)
+    start.record(stream)
+    for _ in range(count):
+        call()
+    end.record(stream)
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
+def plain_ms(call: Callable[[], object], device: torch.device, seconds: float) -> float:
+    """The median time of a call that has run before, over `seconds` or three samples, whichever takes longer."""
+    if device.type == "cpu":
+        time.sleep(min(seconds, 0.2))  # the threads of whichever runtime ran last stop spinning
+    deadline = time.perf_counter() + seconds
+    samples = [_sample(call, device, 1)]
+    while len(samples) < _FEWEST_SAMPLES or time.perf_counter() < deadline:
+        count = max(1, int(_SHORTEST_SAMPLE_MS / max(samples[-1], 1e-3)))
+        samples.append(_sample(call, device, count) / count)
+    return statistics.median(samples)
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def capture(call: Callable[[], object], device: torch.device) -> torch.cuda.CUDAGraph:
+    stream, graph = _capture_stream(device), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        call()  # libraries set up a workspace for each stream, which they cannot do during a capture
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return graph
+
+
+def replayed_ms(call: Callable[[], object], device: torch.device, seconds: float) -> float:
+    """The median time of a call's CUDA graph: what is left when the host costs nothing."""
+    graph = capture(call, device)
+    graph.replay()  # the first replay uploads the graph
+    return plain_ms(graph.replay, device, seconds)
+
+
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """The most that one call holds at a time from torch's allocator, results included."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    assert profile.kineto_results is not None
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
