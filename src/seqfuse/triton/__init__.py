@@ -1,0 +1,1 @@
+"""Kernels written in Triton: the step path, single steps, attention and linear layers."""
