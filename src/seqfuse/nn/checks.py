@@ -1,0 +1,115 @@
+"""The checks on a recurrent layer's arguments. Kernels trust their shapes, so nothing may pass that does not fit.
+
+Where torch refuses the same mistake, the exception has torch's type.
+"""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqfuse.nn.transfer import upload
+from seqfuse.ops import modes
+
+Lengths = Tensor | Sequence[int]
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def probability(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a number in [0, 1], got {value!r}")
+    return float(value)
+
+
+def _is_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def _is_on(name: str, value: Tensor, device: torch.device) -> None:
+    if value.device != device:
+        raise RuntimeError(f"{name} must be on the same device as the input, {device}, got {value.device}")
+
+
+def input(input: Tensor, input_size: int) -> None:
+    _is_tensor("input", input)
+    if input.dim() not in (2, 3):
+        raise ValueError(f"Expected input to be 2D or 3D, got {input.dim()}D: {list(input.shape)}")
+    if input.shape[-1] != input_size:
+        raise RuntimeError(f"input.size(-1) must be equal to input_size. Expected {input_size}, got {input.shape[-1]}")
+
+
+def parameters(names: Sequence[str], values: Sequence[Tensor], shapes: Sequence[Any], input: Tensor) -> None:
+    """Users assign weights freely, so every call checks them."""
+    dtype, device = input.dtype, input.device
+    for name, value, shape in zip(names, values, shapes, strict=True):
+        if isinstance(value, Tensor) and value.shape == shape and value.dtype is dtype and value.device == device:
+            continue
+        _is_tensor(name, value)
+        if value.dtype != dtype:
+            kind = ValueError if name == names[0] else RuntimeError
+            raise kind(f"input dtype ({dtype}) does not match the dtype of {name} ({value.dtype})")
+        _is_on(name, value, device)
+        raise RuntimeError(f"Expected {name} of size {list(shape)}, got {list(value.shape)}")
+
+
+def state(hx: Sequence[Tensor], rows: tuple[int, ...], sizes: Sequence[int], input: Tensor) -> None:
+    """`rows` is the shape of each part without its last axis."""
+    if not isinstance(hx, (tuple, list)) or len(hx) != len(sizes):
+        came = f"{len(hx)}" if isinstance(hx, (tuple, list)) else f"a {type(hx).__name__}"
+        raise RuntimeError(f"hx must be a tuple of {len(sizes)} tensors, got {came}")
+    for index, (part, size) in enumerate(zip(hx, sizes)):
+        name = f"hx[{index}]" if len(sizes) > 1 else "hx"
+        _is_tensor(name, part)
+        if part.shape != (*rows, size):
+            hidden = name.replace("hx", "hidden")
+            raise RuntimeError(f"{name}: Expected {hidden} size {(*rows, size)}, got {list(part.shape)}")
+        if part.dtype != input.dtype and not (part.dtype == torch.float32 and input.dtype in _HALVES):
+            allowed = f"{input.dtype} or torch.float32" if input.dtype in _HALVES else f"{input.dtype}"
+            raise RuntimeError(f"{name} must have dtype {allowed}, got {part.dtype}")
+        _is_on(name, part, input.device)
+
+
+def _as_tensor(name: str, values: Any, holds: str, if_empty: torch.dtype) -> Tensor:
+    try:
+        tensor = torch.as_tensor(values, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor or a list of {holds}, got {values!r:.80}: {error}") from None
+    return tensor if tensor.numel() else tensor.to(if_empty)
+
+
+def lengths(lengths: Lengths, steps: int, batch: int, device: torch.device) -> Tensor:
+    """The lengths as int32 on `device`. The host never waits for the device here."""
+    if not isinstance(lengths, Tensor):
+        lengths = _as_tensor("lengths", lengths, "integers", torch.int32)
+    if lengths.dtype not in _INTEGERS:
+        raise TypeError(f"lengths must hold integers, got {lengths.dtype}")
+    if lengths.shape != (batch,):
+        raise ValueError(f"lengths must have shape [{batch}], one for each sequence, got {list(lengths.shape)}")
+    if lengths.is_meta and device.type != "meta":
+        _is_on("lengths", lengths, device)
+    if (lengths.is_cpu or device.type == "cpu") and not modes.recording() and not modes.transform():
+        values = lengths.tolist()
+        if values and not 0 <= min(values) <= max(values) <= steps:
+            raise ValueError(f"lengths must lie in 0..{steps}, the number of steps, got {min(values)}..{max(values)}")
+        return upload(lengths, torch.int32, device)
+    # One lookup converts the lengths and, as all of torch's indexing does, asserts that they are in range.
+    index = lengths.to(device, lengths.dtype if lengths.dtype == torch.int32 else torch.int64, non_blocking=True)
+    return torch.arange(steps + 1, dtype=torch.int32, device=device).gather(0, index)
+
+
+def reset(reset: Tensor, input: Tensor) -> Tensor:
+    """The mask as a tensor, in the input's layout."""
+    if not isinstance(reset, Tensor):
+        reset = upload(_as_tensor("reset", reset, "booleans", torch.bool), None, input.device)
+    if reset.shape != input.shape[:-1]:
+        expected = f"{list(input.shape[:-1])}, the input's without its features"
+        raise ValueError(f"reset must have shape {expected}, got {list(reset.shape)}")
+    if reset.dtype != torch.bool:
+        raise TypeError(f"reset must have dtype torch.bool, got {reset.dtype}")
+    _is_on("reset", reset, input.device)
+    return reset

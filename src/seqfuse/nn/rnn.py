@@ -1,0 +1,62 @@
+"""torch's three recurrent layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from seqfuse import cells
+from seqfuse.nn.checks import Lengths
+from seqfuse.nn.sequence import SequenceLayer, run, set_additions
+
+_CELLS = {"LSTM": cells.LSTM, "GRU": cells.GRU, "RNN_TANH": cells.RNN_TANH, "RNN_RELU": cells.RNN_RELU}
+
+
+class _DropIn(SequenceLayer):
+    mode: str
+
+    def __init__(self, *args: Any, reverse: bool = False, recurrent_dropout: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        set_additions(self, reverse, recurrent_dropout)
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: the kernels read each parameter where it lies."""
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Any = None,
+        *,
+        lengths: Lengths | None = None,
+        reset: Tensor | None = None,
+    ) -> tuple[Any, Any]:
+        """The output and the final state, as torch's layer gives them.
+
+        Args:
+            lengths: an integer for each sequence, in a list or a tensor on any device. Each sequence gives what it
+                would give alone, and zeros past its end.
+            reset: booleans shaped like the input without its features. True starts a new episode at that step, from
+                a state of zeros in every layer.
+        """
+        if self.mode == "LSTM":
+            return run(self, cells.LSTM, input, hx, lengths, reset)
+        output, (h_n,) = run(self, _CELLS[self.mode], input, None if hx is None else (hx,), lengths, reset)
+        return output, h_n
+
+
+class LSTM(_DropIn, torch.nn.LSTM):  # type: ignore[misc]
+    """`torch.nn.LSTM` on fused kernels. A call also takes `lengths` and `reset`: see `forward`.
+
+    Args:
+        reverse: run a one-directional layer from the last step to the first.
+        recurrent_dropout: in training, drop this share of the h that enters `weight_hh`, with one mask for all steps.
+    """
+
+
+class GRU(_DropIn, torch.nn.GRU):  # type: ignore[misc]
+    """`torch.nn.GRU` on fused kernels, with the additions of `seqfuse.nn.LSTM`."""
+
+
+class RNN(_DropIn, torch.nn.RNN):  # type: ignore[misc]
+    """`torch.nn.RNN` on fused kernels, with the additions of `seqfuse.nn.LSTM`."""

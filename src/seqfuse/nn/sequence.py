@@ -1,0 +1,178 @@
+"""What all layers that run over whole sequences share: from a user's call to the recurrence operator's, and back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from seqfuse.core.cell import Cell
+from seqfuse.nn import checks
+from seqfuse.nn.packing import packing_of
+from seqfuse.ops import modes
+from seqfuse.ops.passes import Call
+from seqfuse.ops.recurrence import Stack, recurrence
+
+State = tuple[Tensor, ...]
+
+
+class SequenceLayer(torch.nn.Module):
+    """A subclass sets the attributes below, as torch's `RNNBase` does, and its `forward` calls `run`.
+
+    The work is in functions, not methods: `accelerate` puts this class under users' subclasses, whose names must not
+    meet ours.
+    """
+
+    input_size: int
+    hidden_size: int
+    num_layers: int
+    bias: bool
+    batch_first: bool
+    dropout: float
+    bidirectional: bool
+    proj_size: int = 0
+    _flat_weights_names: list[str]  # of the parameters, in the order of `ops.passes.group`
+
+    # Defaults on the class, since a layer that `accelerate` converted never ran our constructor.
+    reverse: bool = False
+    recurrent_dropout: float = 0.0
+
+    def extra_repr(self) -> str:
+        text = torch.nn.RNNBase.extra_repr(self)  # type: ignore[arg-type]
+        if self.reverse:
+            text += ", reverse=True"
+        if self.recurrent_dropout:
+            text += f", recurrent_dropout={self.recurrent_dropout}"
+        return text
+
+
+def set_additions(layer: SequenceLayer, reverse: bool, recurrent_dropout: float) -> None:
+    """Check and store the constructor's arguments that torch lacks."""
+    if not isinstance(reverse, bool):
+        raise TypeError(f"reverse must be a bool, got {type(reverse).__name__}")
+    if reverse and layer.bidirectional:
+        raise ValueError("reverse=True needs a one-directional layer, got bidirectional=True")
+    layer.reverse = reverse
+    layer.recurrent_dropout = checks.probability("recurrent_dropout", recurrent_dropout)
+
+
+def _parameters(layer: SequenceLayer) -> list[Tensor]:
+    """Looked up on each call: parametrizations, pruning and weight dropping all replace them between calls."""
+    own: dict[str, Any] = layer._parameters
+    return [own[name] if name in own else getattr(layer, name) for name in layer._flat_weights_names]
+
+
+def _parameter_shapes(layer: SequenceLayer, cell: Cell, directions: int) -> list[tuple[int, ...]]:
+    hidden, projection = layer.hidden_size, layer.proj_size
+    rows, h_size = cell.gates * hidden, projection or hidden
+    rest: list[tuple[int, ...]] = [(rows, h_size), (rows,), (rows,)] if layer.bias else [(rows, h_size)]
+    if projection:
+        rest.append((projection, hidden))
+    rest += [(hidden,)] * len(cell.vectors)
+    first, above = [(rows, layer.input_size), *rest], [(rows, directions * h_size), *rest]
+    return first * directions + above * (directions * (layer.num_layers - 1))
+
+
+def _autocast(value: Any, dtype: torch.dtype) -> Any:
+    eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+    return value.to(dtype) if eligible else value
+
+
+def _checked(layer: SequenceLayer, cell: Cell, input: Tensor, hx: Any, batch: tuple[int, ...]) -> tuple[Any, ...]:
+    """The input, the parameters and the state, after autocast. `batch` is empty for unbatched input."""
+    parameters, directions = _parameters(layer), 1 + layer.bidirectional
+    dtype = modes.autocast_dtype(input.device)
+    if dtype is not None:
+        input, parameters = _autocast(input, dtype), [_autocast(parameter, dtype) for parameter in parameters]
+        if isinstance(hx, (tuple, list)):
+            hx = [part if getattr(part, "dtype", None) == torch.float32 else _autocast(part, dtype) for part in hx]
+    checks.parameters(layer._flat_weights_names, parameters, _parameter_shapes(layer, cell, directions), input)
+    if hx is not None:
+        sizes = [layer.proj_size or layer.hidden_size] + [layer.hidden_size] * (cell.states - 1)
+        checks.state(hx, (layer.num_layers * directions, *batch), sizes, input)
+        hx = tuple(hx)
+    return input, parameters, hx
+
+
+def _masks(layer: SequenceLayer, input: Tensor) -> tuple[Tensor | None, Tensor | None, float]:
+    """`Call.recurrent_mask`, `keep` and `keep_scale`. They come from torch's generator, so seeds and checkpoints hold."""
+    recurrent_mask, keep, keep_scale = None, None, 1.0
+    layers, directions, h_size = layer.num_layers, 1 + layer.bidirectional, layer.proj_size or layer.hidden_size
+    if layer.recurrent_dropout:
+        shape = (layers * directions, input.shape[1], h_size)
+        ones = input.new_ones(shape, dtype=torch.promote_types(input.dtype, torch.float32))
+        recurrent_mask = torch.nn.functional.dropout(ones, layer.recurrent_dropout)
+    if layer.dropout and layers > 1:
+        keep = input.new_empty((layers - 1, *input.shape[:2], directions * h_size), dtype=torch.bool)
+        keep = keep.bernoulli_(1 - layer.dropout)
+        keep_scale = 1 / (1 - layer.dropout) if layer.dropout < 1 else 0.0
+    return recurrent_mask, keep, keep_scale
+
+
+def _run_padded(
+    layer: SequenceLayer,
+    cell: Cell,
+    input: Tensor,
+    parameters: Sequence[Tensor],
+    hx: State | None,
+    lengths: Tensor | None,
+    reset: Tensor | None,
+) -> tuple[Tensor, State]:
+    """Everything is checked, batched and time-major."""
+    reverse = (False, True) if layer.bidirectional else (layer.reverse,)
+    stack = Stack(cell, layer.num_layers, reverse, layer.bias, layer.proj_size > 0)
+    masks = _masks(layer, input) if layer.training else (None, None, 1.0)
+    if hx is None or all(part.dtype == hx[0].dtype for part in hx[1:]):
+        return recurrence(stack, Call(input, parameters, hx, lengths, reset, *masks))
+    # The operator keeps all parts of the state in one dtype.
+    widened = tuple(part.float() for part in hx)
+    output, final = recurrence(stack, Call(input, parameters, widened, lengths, reset, *masks))
+    return output, tuple(part.to(given.dtype) for part, given in zip(final, hx))
+
+
+def _reorder(state: Any, order: Tensor | None) -> Any:
+    return state if state is None or order is None else tuple(part.index_select(1, order) for part in state)
+
+
+def _run_packed(layer: SequenceLayer, cell: Cell, input: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
+    packing = packing_of(input)
+    checks.input(input.data, layer.input_size)
+    data, parameters, hx = _checked(layer, cell, input.data, hx, (packing.batch,))
+    hx = _reorder(hx, input.sorted_indices)
+    output, final = _run_padded(layer, cell, packing.pad(data), parameters, hx, packing.lengths, None)
+    return PackedSequence(packing.pack(output), *input[1:]), _reorder(final, input.unsorted_indices)
+
+
+def run(
+    layer: SequenceLayer,
+    cell: Cell,
+    input: Tensor | PackedSequence,
+    hx: Sequence[Tensor] | None,
+    lengths: checks.Lengths | None,
+    reset: Tensor | None,
+) -> tuple[Any, State]:
+    """A layer's whole `forward`, for a state that is a tuple."""
+    if isinstance(input, PackedSequence):
+        if lengths is not None or reset is not None:
+            name = "lengths" if lengths is not None else "reset"
+            raise ValueError(f"{name} needs a padded tensor as input, got a PackedSequence")
+        return _run_packed(layer, cell, input, hx)
+
+    checks.input(input, layer.input_size)
+    batched, batch_first = input.dim() == 3, layer.batch_first
+    input, parameters, state = _checked(layer, cell, input, hx, (input.shape[not batch_first],) if batched else ())
+    if reset is not None:
+        reset = checks.reset(reset, input)
+        reset = reset.unsqueeze(1) if not batched else reset.t() if batch_first else reset
+    if not batched:
+        input, state = input.unsqueeze(1), state and tuple(part.unsqueeze(1) for part in state)
+    elif batch_first:
+        input = input.transpose(0, 1)
+    if lengths is not None:
+        lengths = checks.lengths(lengths, input.shape[0], input.shape[1], input.device)
+
+    output, final = _run_padded(layer, cell, input, parameters, state, lengths, reset)
+    if not batched:
+        return output.squeeze(1), tuple(part.squeeze(1) for part in final)
+    return output.transpose(0, 1) if batch_first else output, final
