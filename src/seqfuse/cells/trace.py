@@ -1,126 +1,120 @@
 """From a cell's function to its equations: record it, and record torch differentiating it."""
 
-import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from seqfuse.cells.lowering import RULES, Builder, Unfusable
+from seqfuse.cells.checks import BadCell, check_states
+from seqfuse.cells.lowering import Unfusable
+from seqfuse.cells.recorder import Recorder
+from seqfuse.cells.terms import Term, apply, argument
 from seqfuse.core.cell import Cell
-from seqfuse.core.graph import Equations, Node, Program
+from seqfuse.core.graph import Equations, Node, Program, schedule
 
-_SHAPE = (2, 3)
-
-
-class _Recorder(TorchDispatchMode):
-    """Runs operators on tiny tensors, and keeps for each tensor the node that says what it holds.
-
-    `make_fx` would do the same, but it imports dynamo and Triton, and fails inside activation checkpointing.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.build = Builder()
-        self._nodes: dict[int, Node] = {}  # by address, which aliases and in-place results share
-        self._alive: list[Tensor] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def _bind(self, tensor: Tensor, node: Node) -> Tensor:
-        self._nodes[tensor.data_ptr()] = node
-        self._alive.append(tensor)
-        return tensor
-
-    def inputs(self, group: str, count: int) -> tuple[Tensor, ...]:
-        make = functools.partial(torch.full, _SHAPE, 0.5, dtype=torch.float32, device="cpu", requires_grad=True)
-        return tuple(self._bind(make(), self.build.input(group, index)) for index in range(count))
-
-    def node(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if value.data_ptr() not in self._nodes:
-            raise Unfusable("a tensor that is not one of its arguments")
-        return self._nodes[value.data_ptr()]
-
-    def numbers(self, tensors: Sequence[Tensor | None]) -> tuple[Node, ...]:
-        return tuple(self.build.number(0.0 if tensor is None else self.node(tensor)) for tensor in tensors)
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, operator.overloadpacket.__name__
-        rule = RULES.get(name.removesuffix("_"))
-        if rule is None:
-            raise Unfusable(f"the operation {name}")
-        node = rule(self.build, *map(self.node, args), **{key: self.node(value) for key, value in kwargs.items()})
-        return self._bind(operator(*args, **kwargs), node)
+Groups = Mapping[str, tuple[Term, ...]]
 
 
-def _rewrite(build: Builder, program: Program, replace: Callable[[Node], Node | None]) -> Program:
-    def visit(node: Node, *args: Node) -> Node:
-        return replace(node) or (build(node.op, *args) if args else node)
+def _record(cell: Cell, recorder: Recorder) -> Groups:
+    """The next "state", and either the "operand" or the gradients of the four groups of arguments."""
+    counts = {"wx": cell.gates, "wh": cell.gates, "state": cell.states, "vector": len(cell.vectors)}
+    leaves = {group: recorder.inputs(group, count) for group, count in counts.items()}
+    with recorder:
+        # Copies, because autograd would refuse a write to a leaf before we could say what is wrong with it.
+        wx, wh, state, vectors = copies = [tuple(leaf.clone() for leaf in group) for group in leaves.values()]
+        named = dict(zip(cell.vectors, vectors))
+        following = check_states(cell.function(wx, wh, state, **named), state)
+        operand = None if cell.operand is None else cell.operand(wx, wh[: -cell.late], state, **named)
+    if any(copy._version for group in copies for copy in group):
+        raise BadCell(
+            "the cell writes to one of its arguments: use `c = c * f` in place of `c *= f` on wx, wh or state"
+        )
+    recorded = {"state": recorder.numbers(following)}
+    if operand is not None:
+        return recorded | {"operand": recorder.numbers([operand])}
 
-    return Program(program.fold(visit))
+    # A scalar loss, since handing `grad` the gradients of its outputs makes it import sympy.
+    flat = [leaf for group in leaves.values() for leaf in group]
+    upstream = (grad.detach() for grad in recorder.inputs("grad", cell.states))
+    loss = sum((new * grad).sum() for new, grad in zip(following, upstream))
+    assert isinstance(loss, torch.Tensor)
+    recorder.differentiating = True
+    with recorder:
+        grads = torch.autograd.grad(loss, flat, allow_unused=True) if loss.requires_grad else [None] * len(flat)
+    terms = iter(recorder.numbers(grads))
+    return recorded | {f"grad {group}": tuple(next(terms) for _ in range(count)) for group, count in counts.items()}
 
 
-def _split_gates(build: Builder, gates: int, programs: Sequence[Program]) -> tuple[int, ...]:
-    """The gates whose `wx` or `wh` is read by anything but their sum."""
-    nodes = [node for program in programs for node in program.nodes]
-    outputs = {node for program in programs for group in program.outputs.values() for node in group}
+def _split_gates(gates: int, recorded: Groups) -> tuple[int, ...]:
+    """The gates whose `wx` and `wh` matter apart from their sum."""
+    outputs = {term for group in recorded.values() for term in group}
+    nodes = schedule(outputs)
 
     def is_split(gate: int) -> bool:
-        pair = {build.input("wx", gate), build.input("wh", gate)}
-        readers = (node for node in nodes if pair & set(node.args))
-        return bool(pair & outputs) or any(node.op != "add" or set(node.args) != pair for node in readers)
+        pair = {argument("wx", gate), argument("wh", gate)}
+        if pair & outputs or ("grad wx" in recorded and recorded["grad wx"][gate] is not recorded["grad wh"][gate]):
+            return True
+        return any(node.op != "add" or set(node.args) != pair for node in nodes if pair & set(node.args))
 
     return tuple(filter(is_split, range(gates)))
 
 
-def _in_slots(build: Builder, gates: int, split: tuple[int, ...], program: Program) -> Program:
-    def slot(node: Node) -> Node | None:
+def _in_slots(gates: int, split: Sequence[int], **outputs: tuple[Term, ...]) -> Program:
+    def visit(node: Node, *args: Term) -> Node:
         if node.group in ("wx", "wh") and node.index in split:
-            return build.input("slot", node.index if node.group == "wx" else gates + split.index(node.index))
+            return argument("slot", node.index if node.group == "wx" else gates + split.index(node.index))
         first = node.args[0] if node.args else node
         if first.group in ("wx", "wh") and first.index not in split:
-            return build.input("slot", first.index)
-        return None
+            return argument("slot", first.index)
+        return apply(node.op, *args) if args else node
 
-    return _rewrite(build, program, slot)
+    return Program(Program(outputs).fold(visit))
 
 
-def _record(cell: Cell) -> Equations:
-    recorder = _Recorder()
-    build, gates = recorder.build, cell.gates
-    wx, wh, state = recorder.inputs("wx", gates), recorder.inputs("wh", gates), recorder.inputs("state", cell.states)
-    vectors = dict(zip(cell.vectors, recorder.inputs("vector", len(cell.vectors))))
-    grad = recorder.inputs("grad", cell.states)
-    with recorder:
-        following = tuple(cell.function(wx, wh, state, **vectors))
-        forward = Program({"state": recorder.numbers(following)})
-        if cell.operand is not None:
-            second = Program({"operand": recorder.numbers([cell.operand(wx, wh[: -cell.late], state, **vectors)])})
-        else:
-            leaves = (*wx, *wh, *state, *vectors.values())
-            grads = recorder.numbers(torch.autograd.grad(following, leaves, grad, allow_unused=True))
-            second = Program({"all": grads})
+# Cells with the same formulas share one `Equations`, and so the plans and kernels that are cached under it.
+_shared: weakref.WeakValueDictionary[tuple[object, ...], Equations] = weakref.WeakValueDictionary()
 
-    split = _split_gates(build, gates, (forward, second))
-    forward, second = (_in_slots(build, gates, split, program) for program in (forward, second))
+
+def _equations(cell: Cell, recorded: Groups) -> Equations:
+    gates, split = cell.gates, _split_gates(cell.gates, recorded)
+    forward, backward, operand = _in_slots(gates, split, state=recorded["state"]), None, None
     if cell.operand is not None:
-        return Equations(gates, split, cell.initial, len(vectors), forward, None, cell.late, second)
-    grads, states_end = second.outputs["all"], 2 * gates + cell.states
-    slots = grads[:gates] + tuple(grads[gates + gate] for gate in split)
-    backward = Program({"slot": slots, "state": grads[2 * gates : states_end], "vector": grads[states_end:]})
-    return Equations(gates, split, cell.initial, len(vectors), forward, backward)
+        operand = _in_slots(gates, split, operand=recorded["operand"])
+    else:
+        slots = recorded["grad wx"] + tuple(recorded["grad wh"][gate] for gate in split)
+        backward = _in_slots(gates, split, slot=slots, state=recorded["grad state"], vector=recorded["grad vector"])
+    equations = Equations(gates, split, cell.initial, len(cell.vectors), forward, backward, cell.late, operand)
+    return _shared.setdefault((gates, cell.initial, len(cell.vectors), cell.late, *recorded.items()), equations)
 
 
-@functools.cache
+def _trace(cell: Cell) -> Equations | str:
+    """The equations, or what stands in their way."""
+    try:
+        # A recording cannot see Python at work, as in `h / h.shape[1]`, but then a second one comes out different.
+        recorded, again = (_record(cell, recorder) for recorder in (Recorder(2, 3, 0.5), Recorder(7, 131, -1.25)))
+    except BadCell:
+        raise
+    except Unfusable as obstacle:
+        return str(obstacle)
+    except Exception as error:  # it may well work on tensors of the right size, and if not, the caller will see why
+        return f"code that fails on trial tensors ({type(error).__name__}: {error})"
+    if recorded != again:
+        return "a Python number that depends on the shape or values of its arguments, or changes from call to call"
+    return _equations(cell, recorded)
+
+
+_traced: dict[int, Equations | str] = {}  # by id, since a callable need not be hashable; an entry dies with its cell
+
+
 def trace(cell: Cell) -> Equations:
-    """The cell's equations. Raises `Unfusable` if it is more than element-wise arithmetic."""
-    # A fresh thread has none of the caller's modes: no inference mode, autocast, transform or checkpointing hook.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_record, cell).result()
+    """The cell's equations. Raises `Unfusable` if it is more than element-wise arithmetic, `BadCell` if it is wrong."""
+    result = _traced.get(id(cell))
+    if result is None:
+        # A fresh thread has none of the caller's modes: no inference mode, autocast, transform or checkpointing hook.
+        with ThreadPoolExecutor(1) as thread:
+            result = _traced[id(cell)] = thread.submit(_trace, cell).result()
+        weakref.finalize(cell, _traced.pop, id(cell), None)
+    if isinstance(result, str):
+        raise Unfusable(result)
+    return result
