@@ -83,6 +83,10 @@ def hardware(row: Measurement) -> str:
     return row.machine.get("hardware", row.device) + suffix
 
 
+def _title(row: Measurement) -> str:
+    return f"{hardware(row)}: {row.dtype}, {row.mode}"
+
+
 def versions(rows: Sequence[Measurement]) -> str:
     pairs = (pair for row in rows for pair in row.machine.items() if pair[0] not in ("hardware", "threads"))
     return ", ".join(f"{name} {version}" for name, version in dict.fromkeys(pairs))
@@ -91,7 +95,7 @@ def versions(rows: Sequence[Measurement]) -> str:
 def comparisons(rows: Sequence[Measurement]) -> list[Table]:
     """A table for each machine, dtype and pass, without the columns that it has no figures for."""
     tables = []
-    for title, group in grouped(rows, lambda row: f"{hardware(row)}: {row.dtype}, {row.mode}").items():
+    for title, group in grouped(rows, _title).items():
         columns = [column for column in _columns(group) if any(map(column.cell, group))]
         body = [[column.cell(row) for column in columns] for row in group]
         if len(group) > 1:
@@ -99,6 +103,48 @@ def comparisons(rows: Sequence[Measurement]) -> list[Table]:
             body.append(["geometric mean", *means])
         tables.append(Table(title, [column.header for column in columns], body))
     return tables
+
+
+def summary(rows: Sequence[Measurement]) -> list[Table]:
+    """For each machine with several dtypes or passes of several workloads: the means, and the worst rows."""
+    tables = []
+    for title, of_machine in grouped(rows, hardware).items():
+        groups = grouped(of_machine, lambda row: f"{row.dtype}, {row.mode}")
+        if not 1 < len(groups) < len(of_machine):
+            continue
+        columns = [["", *groups]]
+        for header, ratio, worst in (
+            ("plain", lambda row: row.ratio, min),
+            ("replayed", lambda row: row.replayed_ratio, min),
+            ("memory", lambda row: row.memory_ratio, max),
+        ):
+            if all(map(ratio, of_machine)):
+                extremes = (worst(group, key=ratio) for group in groups.values())
+                columns.append([header, *(figure(geometric_mean(map(ratio, group)), "x") for group in groups.values())])
+                columns.append(["worst", *(f"{figure(ratio(row), 'x')} {row.name}" for row in extremes)])
+        header, *body = map(list, zip(*columns))
+        tables.append(Table(f"{title}: geometric means of the speed-up, and of the share of memory", header, body))
+    return tables
+
+
+def overview(rows: Sequence[Measurement]) -> list[Table]:
+    return comparisons(rows) + summary(rows)
+
+
+def grids(rows: Sequence[Measurement]) -> list[Table]:
+    """The speed-up by hidden size and batch, replayed where that was measured."""
+    if misfits := [row.name for row in rows if not {"hidden", "batch"} <= row.shape.keys()]:
+        raise Refused(f'a heat map needs "hidden" and "batch" in each "shape", which {misfits[0]} lacks')
+    tables = []
+    for title, group in grouped(rows, _title).items():
+        cells = {
+            (row.shape["hidden"], row.shape["batch"]): f"{row.path} {figure(row.replayed_ratio or row.ratio, 'x')}"
+            for row in group
+        }
+        hiddens, batches = (sorted(set(sizes)) for sizes in zip(*cells))
+        body = [[str(hidden), *(cells.get((hidden, batch), "") for batch in batches)] for hidden in hiddens]
+        tables.append(Table(title, ["hidden", *(f"batch {batch}" for batch in batches)], body))
+    return tables + summary(rows)
 
 
 def show(tables: Iterable[Table]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 _FEWEST_SAMPLES = 3
+_PATIENCE_MS = 2000  # calls this long in all vary too little to be worth waiting for more
 # Shorter calls are timed several in a row, so that the clock's own cost stays out of the figure.
 _SHORTEST_SAMPLE_MS = 0.4
 
@@ -32,12 +34,12 @@ def _sample(call: Callable[[], object], device: torch.device, count: int) -> flo
 
 
 def plain_ms(call: Callable[[], object], device: torch.device, seconds: float) -> float:
-    """The median time of a call that has run before, over `seconds` or three samples, whichever takes longer."""
+    """The median time of a call that has run before, over `seconds` and at least three samples."""
     if device.type == "cpu":
         time.sleep(min(seconds, 0.2))  # the threads of whichever runtime ran last stop spinning
     deadline = time.perf_counter() + seconds
     samples = [_sample(call, device, 1)]
-    while len(samples) < _FEWEST_SAMPLES or time.perf_counter() < deadline:
+    while (len(samples) < _FEWEST_SAMPLES and sum(samples) < _PATIENCE_MS) or time.perf_counter() < deadline:
         count = max(1, int(_SHORTEST_SAMPLE_MS / max(samples[-1], 1e-3)))
         samples.append(_sample(call, device, count) / count)
     return statistics.median(samples)
@@ -72,6 +74,7 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     assert profile.kineto_results is not None

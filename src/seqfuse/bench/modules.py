@@ -1,0 +1,50 @@
+"""One set of random weights in three modules: ours, torch's, and torch's in float64."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import seqfuse
+from seqfuse.bench.compare import Setting
+
+
+class Modules(NamedTuple):
+    ours: nn.Module
+    peer: nn.Module
+    exact: nn.Module
+
+
+def flatten_for_cudnn(rnn: nn.RNNBase) -> None:
+    """`flatten_parameters` passes over bfloat16, which would leave cuDNN to copy the weights on every call."""
+    weights = list(rnn.parameters())
+    if weights[0].is_cuda and weights[0].dtype == torch.bfloat16 and torch.backends.cudnn.is_available():
+        from torch.backends.cudnn.rnn import get_cudnn_mode
+
+        sizes = (rnn.input_size, get_cudnn_mode(rnn.mode), rnn.hidden_size, rnn.proj_size, rnn.num_layers)
+        with torch.no_grad():
+            torch._cudnn_rnn_flatten_weight(weights, 4, *sizes, rnn.batch_first, rnn.bidirectional)
+
+
+def build(kind: str, setting: Setting, *sizes: int, **options: Any) -> Modules:
+    ours, peer, exact = (
+        getattr(library, kind)(*sizes, **options, device=setting.device, dtype=dtype)
+        for library, dtype in ((seqfuse.nn, setting.dtype), (nn, setting.dtype), (nn, torch.float64))
+    )
+    ours.load_state_dict(peer.state_dict())
+    exact.load_state_dict(peer.state_dict())
+    if isinstance(peer, nn.RNNBase):
+        flatten_for_cudnn(peer)
+    return Modules(ours, peer, exact)
+
+
+def random(setting: Setting, *shape: int) -> Tensor:
+    return torch.randn(shape, device=setting.device, dtype=setting.dtype)
+
+
+def rounds_to_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.backends.cudnn.rnn.fp32_precision == "tf32"
+
+
+def path_of(module: nn.Module, *inputs: Any) -> str:
+    return "+".join(dict.fromkeys(row.path for row in seqfuse.explain(module, *inputs)))

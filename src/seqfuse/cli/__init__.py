@@ -1,0 +1,14 @@
+"""The `seqfuse` command."""
+
+import typer
+
+from seqfuse.cli import bench, info
+
+app = typer.Typer(
+    help="Fused LSTM, GRU, attention and linear layers for PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(bench.app, name="bench")
+app.command()(info.info)

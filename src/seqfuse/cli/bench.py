@@ -1,0 +1,168 @@
+"""`seqfuse bench`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from seqfuse.bench import cell as cell_benchmark
+from seqfuse.bench import record, recurrent, tables, workloads
+from seqfuse.bench.compare import Setting
+from seqfuse.bench.record import Measurement, Refused
+from seqfuse.bench.workloads import Workload
+from seqfuse.cli import options as o
+from seqfuse.cli.running import Job, Presentation, measure, refusals
+
+app = Typer(help="Time seqfuse beside torch, after checking both against float64.", no_args_is_help=True)
+
+
+class Cell(StrEnum):
+    lstm = "lstm"
+    gru = "gru"
+    rnn = "rnn"
+
+
+def _stacks(
+    shapes: Sequence[Workload], settings: Sequence[Setting], path: str | None, processes: int = 1
+) -> tuple[list[Measurement], int]:
+    path = path and str(path)
+    if processes > 1:
+        recurrent.compile_ahead(shapes, settings, path, processes)
+    by_dtype = {setting.dtype_name: [each for each in settings if each.dtype == setting.dtype] for setting in settings}
+    jobs = [
+        Job(f"{shape.name}, {dtype}", partial(recurrent.run, shape, passes))
+        for dtype, passes in by_dtype.items()
+        for shape in shapes
+    ]
+    return measure(jobs, path)
+
+
+def _each(
+    name: str, run: Callable[[Setting], Iterable[Measurement]], settings: Sequence[Setting]
+) -> tuple[list[Measurement], int]:
+    return measure([Job(f"{name}, {setting.dtype_name}", partial(run, setting)) for setting in settings])
+
+
+def _add_stack_command(cell: Cell) -> None:
+    @app.command(cell.value, help=f"A stack of {cell.upper()} layers.")
+    @refusals()
+    def stack(
+        sizes: o.Shape = None,
+        input: Annotated[int | None, Option(min=1, help="The size of the input. Default: HIDDEN.")] = None,
+        bidirectional: Annotated[bool, Option("--bidirectional")] = False,
+        device: o.Device = None,
+        dtypes: o.Dtypes = None,
+        backward: o.Backward = False,
+        both: o.Both = False,
+        seconds: o.Seconds = None,
+        path: o.ForcedPath = None,
+        json: o.Json = False,
+        output: o.Output = None,
+    ) -> None:
+        steps, layers, hidden, batch = o.stack_of(sizes)
+        name = f"{cell} {steps}x{layers}x{hidden}x{batch}"
+        shape = Workload(name, cell.upper(), steps, layers, input or hidden, hidden, batch, bidirectional)
+        Presentation(json, output).present(
+            *_stacks([shape], o.settings_of(device, dtypes, backward, both, seconds), path)
+        )
+
+
+for _cell in Cell:
+    _add_stack_command(_cell)
+
+
+@app.command()
+@refusals()
+def cell(
+    words: Annotated[
+        list[str] | None, Argument(metavar="[lstm|gru] [HIDDEN BATCH]", help="Default: lstm 128 1.", show_default=False)
+    ] = None,
+    device: o.Device = None,
+    dtypes: o.Dtypes = None,
+    backward: o.Backward = False,
+    both: o.Both = False,
+    seconds: o.Seconds = None,
+    json: o.Json = False,
+    output: o.Output = None,
+) -> None:
+    """A single step: LSTMCell, GRUCell or RNNCell."""
+    kind, *sizes = words if words and words[0] in list(Cell) else ["lstm", *(words or [])]
+    try:
+        hidden, batch = o.sizes_of(list(map(int, sizes)), HIDDEN=128, BATCH=1)
+    except ValueError:
+        raise Refused(f"expected lstm, gru or rnn, and then HIDDEN BATCH; got {' '.join(words or [])}") from None
+    run = partial(cell_benchmark.run, kind.upper(), hidden, batch)
+    Presentation(json, output).present(*_each(kind, run, o.settings_of(device, dtypes, backward, both, seconds)))
+
+
+@app.command()
+@refusals()
+def suite(
+    names: Annotated[
+        list[str] | None,
+        Argument(metavar="[NAME]...", help="Default: all, on a CPU the small ones.", show_default=False),
+    ] = None,
+    device: o.Device = None,
+    dtypes: o.Dtypes = None,
+    backward: o.Backward = False,
+    both: o.Both = False,
+    seconds: o.Seconds = None,
+    path: o.ForcedPath = None,
+    jobs: o.Jobs = 1,
+    json: o.Json = False,
+    output: o.Output = None,
+    plot: o.Plot = None,
+    source: o.Source = None,
+    page: o.Page = None,
+) -> None:
+    """The recurrent layers of real models."""
+    presentation = Presentation(json, output, source, plot, page)
+    if source:
+        rows = record.load(source)
+        if missing := set(names or ()) - {row.name for row in rows}:
+            raise Refused(f"{source} has no measurement of {', '.join(sorted(missing))}")
+        presentation.present([row for row in rows if not names or row.name in names])
+    else:
+        settings = o.settings_of(device, dtypes, backward, both, seconds)
+        shapes = workloads.suite(names or (), small=settings[0].device.type == "cpu")
+        presentation.present(*_stacks(shapes, settings, path, jobs))
+
+
+@app.command()
+@refusals()
+def heatmap(
+    cell: Annotated[Cell, Argument()] = Cell.lstm,
+    hiddens: Annotated[list[int] | None, Option("--hidden", min=1, help="May be repeated.")] = None,
+    batches: Annotated[list[int] | None, Option("--batch", min=1, help="May be repeated.")] = None,
+    steps: Annotated[int, Option(min=1)] = 64,
+    device: o.Device = None,
+    dtypes: o.Dtypes = None,
+    backward: o.Backward = False,
+    both: o.Both = False,
+    seconds: Annotated[float, Option(min=0, help="Time spent on each figure.")] = 0.01,
+    path: o.ForcedPath = None,
+    jobs: o.Jobs = 1,
+    json: o.Json = False,
+    output: o.Output = None,
+    plot: o.Plot = None,
+    source: o.Source = None,
+) -> None:
+    """The speed-up of one layer, by hidden size and batch; on a GPU, replayed."""
+    presentation = Presentation(json, output, source, plot, tabulate=tables.grids, chart="heat_map")
+    if source:
+        presentation.present(record.load(source))
+    else:
+        settings = [setting._replace(plain=False) for setting in o.settings_of(device, dtypes, backward, both, seconds)]
+        small = settings[0].device.type == "cpu"
+        shapes = workloads.grid(cell.upper(), steps, hiddens or (), batches or (), small=small)
+        presentation.present(*_stacks(shapes, settings, path, jobs))
+
+
+@app.command()
+@refusals()
+def report(file: Path, page: o.Page = None) -> None:
+    """The tables of a file that --json or --output wrote."""
+    Presentation(json=False, source=file, page=page).present(record.load(file))

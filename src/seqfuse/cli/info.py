@@ -1,0 +1,71 @@
+"""`seqfuse info`. It alone looks beneath the public interface, at the planners and the kernel cache."""
+
+import contextlib
+import platform
+from collections.abc import Iterator
+
+import torch
+
+from seqfuse.bench import machine
+from seqfuse.cells import builtin
+from seqfuse.cells.trace import trace
+from seqfuse.core.contract import Problem
+from seqfuse.jit import cache
+from seqfuse.ops import paths
+
+_PACKAGES = ("torch", "triton", "cuda-bindings", "llvmlite", "onnx", "onnxruntime", "openvino")
+
+
+def _objection(path: str, device: torch.device) -> str | None:
+    """Why a path serves none of a few common layers, or None if it serves one."""
+    reason = None
+    for hidden in (256, 1024):
+        problem = Problem(trace(builtin.LSTM), hidden, hidden, 16, torch.float16, torch.float16)
+        try:
+            paths.choose(problem, device, path)
+            return None
+        except (RuntimeError, ImportError) as error:
+            reason = reason or str(error).rpartition("this call: ")[2]
+    return reason
+
+
+def _paths(device: torch.device) -> Iterator[tuple[str, str]]:
+    candidates = [path for path in paths.PATHS if path == "reference" or (path == "cpu") == (device.type == "cpu")]
+    objections = {path: _objection(path, device) for path in candidates}
+    yield "  paths", ", ".join(path for path, reason in objections.items() if not reason)
+    yield from ((f"  not {path}", reason) for path, reason in objections.items() if reason)
+
+
+def _devices() -> Iterator[tuple[str, str]]:
+    features = torch.backends.cpu.get_cpu_capability()
+    yield "cpu", f"{machine.processor()}, {features}, threads: {torch.get_num_threads()}"
+    yield from _paths(torch.device("cpu"))
+    if not torch.cuda.is_available():
+        yield "cuda", "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA"
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        size = f"{gpu.multi_processor_count} multiprocessors, {gpu.total_memory / 2**30:.0f} GiB"
+        yield f"cuda:{index}", f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, {size}"
+        yield from _paths(torch.device("cuda", index))
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    yield "seqfuse", machine.installed("seqfuse").get("seqfuse", "a source checkout")
+    yield "python", platform.python_version()
+    yield from ((package, machine.installed(*_PACKAGES).get(package, "not installed")) for package in _PACKAGES)
+    if torch.version.cuda:
+        yield "CUDA", torch.version.cuda
+
+
+def _cache() -> Iterator[tuple[str, str]]:
+    sizes = []
+    with contextlib.suppress(OSError):
+        sizes = [file.stat().st_size for file in cache.directory().iterdir() if file.is_file()]
+    yield "kernel cache", str(cache.directory())
+    yield "  entries", f"{len(sizes)}, {sum(sizes) / 2**20:.1f} MiB"
+
+
+def info() -> None:
+    """Devices, usable paths, versions and the kernel cache."""
+    sections = (_devices(), _versions(), _cache())
+    print("\n\n".join("\n".join(f"{name:15}{value}" for name, value in section) for section in sections))
