@@ -1,0 +1,1 @@
+"""The cpu path: vector code that LLVM compiles at run time."""

@@ -1,0 +1,199 @@
+"""The backward kernel of a layer. It walks against the forward pass, and sums the weights' gradients as it goes."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from seqfuse.core.graph import Equations, Program
+from seqfuse.cpu.crew import Crew, jobs
+from seqfuse.cpu.language import Value, Variable, loop, vector, when
+from seqfuse.cpu.memory import Matrix, Pointer, Span
+from seqfuse.cpu.product import Strips, multiply
+from seqfuse.cpu.sweep import Chunk, Group, Layout, Step, Sweep, apply, carve, groups, padded, rows_of, tape_rows
+
+
+class Job(NamedTuple):
+    """Gradients, but for `vectors`. Null: zero if it comes in, and not wanted if it goes out."""
+
+    sweep: Any
+    output: Any
+    input: Any
+    ih: Any  # these four are float32, the job's own, and added to
+    hh: Any
+    hr: Any
+    sums: Any  # [slots + vectors, padded H]: the gradients of the biases and of the cell's vectors
+    final: Any  # one for each state
+    initial: Any
+    vectors: Any
+
+
+def layout(cell: Equations, sweep: Sweep, projected: bool) -> Layout:
+    return {
+        "vector": (cell.vectors, 1, sweep.hidden_size),
+        "mask": (1, sweep.group, sweep.h_size),
+        # For one row at a time.
+        "state": (cell.states, 1, sweep.hidden_size),
+        "output": (1, 1, sweep.h_size),
+        # The gradient of the state, and the part of h's that comes through `weight_hh`.
+        "grad h": (1, sweep.group, sweep.h_size),
+        "grad state": (cell.states - 1, sweep.group, sweep.hidden_size),
+        "through": (1, sweep.group, sweep.h_size),
+        # A chunk's gradients, which replace the slots; and what the weights multiplied.
+        "slot": (cell.slots, sweep.chunk, sweep.hidden_size),
+        "grad vector": (cell.vectors, sweep.chunk, sweep.hidden_size),
+        "input": (1, sweep.chunk, sweep.input_size),
+        "operand": (1, sweep.chunk, sweep.h_size),
+        # h before its projection, and the gradients after and before it.
+        "wide h": (projected, sweep.chunk, sweep.hidden_size),
+        "grad projected": (projected, sweep.chunk, sweep.h_size),
+        "grad wide h": (projected, sweep.group, sweep.hidden_size),
+    }
+
+
+def kernel(arguments: Value, *, cell: Equations, dtype: torch.dtype, state_dtype: torch.dtype, projected: bool) -> None:
+    tuples = {"sweep": len(Sweep._fields), "initial": cell.states, "final": cell.states, "vectors": cell.vectors}
+    for job, crew in jobs(arguments, Job, **tuples):
+        layer = _Backward(job, crew, cell, dtype, state_dtype, projected)
+        layer.load_constants()
+        for group in groups(layer.sweep, backward=True):
+            layer.load_final(group)
+            for chunk in group.chunks():
+                for step in chunk.steps():
+                    layer.add_output(group, step)
+                    layer.differentiate(group, step)
+                    crew.wait()
+                    layer.leave(group, step)
+                layer.add_to_weights(chunk)
+                layer.store_input(chunk)
+                crew.wait()
+            layer.store_initial(group)
+
+
+class _Backward:
+    def __init__(
+        self, job: Job, crew: Crew, cell: Equations, dtype: torch.dtype, state_dtype: torch.dtype, projected: bool
+    ) -> None:
+        self.job, self.crew, self.cell, self.projected = job, crew, cell, projected
+        self.dtype, self.state_dtype = dtype, state_dtype
+        self.sweep = sweep = Sweep(*job.sweep)
+        self.scratch = scratch = carve(sweep, layout(cell, sweep, projected))
+        self.slots, self.grads = scratch["slot"], scratch["grad h"] + scratch["grad state"]
+        self.hidden_slots = [self.slots[cell.hidden_slot(gate)] for gate in range(cell.gates)]
+        self.units, self.h_units = crew.share(sweep.hidden_size), crew.share(sweep.h_size)
+        self.features = crew.share(sweep.input_size)
+        self.spans = [self.h_units] + [self.units] * (cell.states - 1)
+        self.sizes = [sweep.h_size] + [sweep.hidden_size] * (cell.states - 1)
+
+    def load_constants(self) -> None:
+        for row, given in zip(rows_of(self.scratch["vector"], 0), self.job.vectors):
+            self.units.copy(row, Pointer(given, self.dtype))
+
+    def load_final(self, group: Group) -> None:
+        for member, sequence in group.members():
+            for span, size, grad, final in zip(self.spans, self.sizes, self.grads, self.job.final):
+                span.copy_or_fill(grad.row(member), Pointer(final, self.state_dtype), sequence * size, 0.0)
+            mask = self.scratch["mask"][0].row(member)
+            self.h_units.copy_or_fill(mask, Pointer(self.sweep.mask), sequence * self.sweep.h_size, 1.0)
+
+    def store_initial(self, group: Group) -> None:
+        with when(self.job.initial[0]):
+            for member, sequence in group.members():
+                for span, size, grad, initial in zip(self.spans, self.sizes, self.grads, self.job.initial):
+                    span.copy(Pointer(initial, self.state_dtype) + sequence * size, grad.row(member))
+
+    def _pull(self, out: Matrix, span: Span, grads: list[Matrix], weight: Value, *shape: Value) -> None:
+        """`span` of the gradient of what a weight multiplied, from its gates'. `shape` is rows, columns and depth."""
+        (rows, columns, depth), out = shape, out.at(0, span.first)
+        for gate, grad in enumerate(grads):
+            b = Strips.of_weights(Pointer(weight) + (gate * padded(columns) + span.first) * depth, depth)
+            multiply(self.sweep.multiply, out, out if gate else None, grad, b, (rows, span.size, depth))
+
+    def add_output(self, group: Group, step: Step) -> None:
+        sweep, scratch = self.sweep, self.scratch
+        with when(self.job.output):
+            given, own = Matrix(Pointer(self.job.output, self.dtype), sweep.output_size), scratch["output"][0].start
+            for member in loop(step.running):
+                self.h_units.copy(own, given.row(group.position(step, member)))
+                for unit in self.h_units.vectors():
+                    self.grads[0].row(member)[unit] += own[unit]
+        if self.projected:
+            shared = scratch["grad projected"][0].at(step.row)
+            for member in loop(step.running):
+                self.h_units.copy(shared.row(member), self.grads[0].row(member))
+                self.h_units.fill(self.grads[0].row(member), 0.0)
+            self.crew.wait()
+            shape = step.running, sweep.hidden_size, sweep.h_size
+            self._pull(scratch["grad wide h"][0], self.units, [shared], sweep.hr, *shape)
+
+    def differentiate(self, group: Group, step: Step) -> None:
+        cell, scratch = self.cell, self.scratch
+        assert cell.backward is not None
+        program = Program({**cell.backward.outputs, "h": cell.forward.outputs["state"][:1]})
+        for member in loop(step.running):
+            row = step.row + member
+            slots, states = rows_of(self.slots, row), rows_of(scratch["state"], 0)
+            saved_slots, saved_states = tape_rows(self.sweep, cell, self.dtype, group.position(step, member))
+            for span, own, saved in zip(
+                [self.units] * cell.slots + self.spans, slots + states, saved_slots + saved_states
+            ):
+                span.copy(own, saved)
+            operand, mask = scratch["operand"][0].row(row), scratch["mask"][0].row(member)
+            for unit in self.h_units.vectors():
+                operand[unit] = states[0][unit] * mask[unit]
+
+            grads = rows_of(scratch["grad wide h"] + self.grads[self.projected :], member)
+            inputs = {"slot": slots, "state": states, "vector": rows_of(scratch["vector"], 0), "grad": grads}
+            outputs = {"slot": slots, "state": grads, "vector": rows_of(scratch["grad vector"], row)}
+            apply(program, self.units, inputs, outputs | {"h": rows_of(scratch["wide h"], row)})
+
+    def leave(self, group: Group, step: Step) -> None:
+        """Finish the gradient of the state that entered this step."""
+        sweep, (through,) = self.sweep, self.scratch["through"]
+        gates = [slot.at(step.row) for slot in self.hidden_slots]
+        self._pull(through, self.h_units, gates, sweep.hh, step.running, sweep.h_size, sweep.hidden_size)
+        for member in loop(step.running):
+            grad, part, mask = rows_of([self.grads[0], through, *self.scratch["mask"]], member)
+            for unit in self.h_units.vectors():
+                grad[unit] += part[unit] * mask[unit]
+            with when(group.restarts(step, member)):
+                for span, state in zip(self.spans, self.grads):
+                    span.fill(state.row(member), 0.0)
+
+    def _add_to_weight(self, total: Value, span: Span, grads: list[Matrix], operand: Matrix, *shape: Value) -> None:
+        """`span` of each gate's rows. `shape` is a gate's rows and columns, and the chunk's rows."""
+        units, columns, rows = shape
+        with when(total):
+            for gate, grad in enumerate(grads):
+                out = Matrix(Pointer(total), columns).at(gate * units + span.first)
+                a, b = grad.at(0, span.first), Strips.of_rows(operand)
+                multiply(self.sweep.multiply, out, out, a, b, (span.size, columns, rows), transposed=True)
+
+    def add_to_weights(self, chunk: Chunk) -> None:
+        job, sweep, scratch, rows = self.job, self.sweep, self.scratch, chunk.size()
+        (input,), (operand,), size = scratch["input"], scratch["operand"], sweep.hidden_size
+        with when(job.ih):
+            for row, position in chunk.rows():
+                self.features.copy(input.row(row), Pointer(sweep.input, self.dtype) + position * sweep.input_size)
+            self.crew.wait()
+        self._add_to_weight(job.ih, self.units, self.slots[: self.cell.gates], input, size, sweep.input_size, rows)
+        self._add_to_weight(job.hh, self.units, self.hidden_slots, operand, size, sweep.h_size, rows)
+        if self.projected:
+            grads, (wide,) = scratch["grad projected"], scratch["wide h"]
+            self._add_to_weight(job.hr, self.h_units, grads, wide, sweep.h_size, size, rows)
+        sums, summed = Matrix(Pointer(job.sums), padded(size)), self.slots + scratch["grad vector"]
+        for unit in self.units.vectors():
+            totals = [Variable(vector(0.0)) for _ in summed]
+            for row in loop(rows):
+                for total, grad in zip(totals, summed):
+                    total.value += grad.row(row)[unit]
+            for index, total in enumerate(totals):
+                sums.row(index)[unit] += total.value
+
+    def store_input(self, chunk: Chunk) -> None:
+        sweep, (grad,) = self.sweep, self.scratch["input"]
+        with when(self.job.input):
+            self.crew.wait()  # the gradient replaces the chunk's input, which others may still be reading
+            shape = chunk.size(), sweep.input_size, sweep.hidden_size
+            self._pull(grad, self.features, self.slots[: self.cell.gates], sweep.ih, *shape)
+            for row, position in chunk.rows():
+                self.features.copy(Pointer(self.job.input, self.dtype) + position * sweep.input_size, grad.row(row))

@@ -1,0 +1,181 @@
+"""The forward kernel of a layer, for any cell and any size."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from seqfuse.core.graph import Equations
+from seqfuse.cpu.crew import Crew, jobs
+from seqfuse.cpu.language import Value, either, loop, when
+from seqfuse.cpu.memory import Matrix, Pointer, Span
+from seqfuse.cpu.product import Strips, multiply
+from seqfuse.cpu.sweep import Chunk, Group, Layout, Step, Sweep, apply, carve, groups, rows_of, tape_rows
+
+
+class Job(NamedTuple):
+    sweep: Any
+    gate_rows: Any  # from one gate to the next in a weight: H, padded if the weight is packed
+    weight_bytes: Any  # of one element: packed weights are float32
+    bias_ih: Any
+    bias_hh: Any
+    output: Any
+    initial: Any  # one for each state
+    final: Any
+    vectors: Any
+
+
+def layout(cell: Equations, sweep: Sweep, projected: bool) -> Layout:
+    return {
+        "bias": (2 * cell.gates, 1, sweep.hidden_size),
+        "vector": (cell.vectors, 1, sweep.hidden_size),
+        "input": (1, sweep.chunk, sweep.input_size),
+        "slot": (cell.slots, sweep.chunk, sweep.hidden_size),
+        "h": (1, sweep.group, sweep.h_size),
+        "state": (cell.states - 1, sweep.group, sweep.hidden_size),
+        "mask": (1, sweep.group, sweep.h_size),
+        # What `weight_hh` multiplies. Odd and even steps have their own, so that one barrier a step is enough.
+        "operand": (1, 2 * sweep.group, sweep.h_size),
+        # What a step's second product multiplies.
+        "second": (int(projected or cell.late > 0), sweep.group, sweep.hidden_size),
+    }
+
+
+def kernel(arguments: Value, *, cell: Equations, dtype: torch.dtype, state_dtype: torch.dtype, projected: bool) -> None:
+    tuples = {"sweep": len(Sweep._fields), "initial": cell.states, "final": cell.states, "vectors": cell.vectors}
+    for job, crew in jobs(arguments, Job, **tuples):
+        layer = _Forward(job, crew, cell, dtype, state_dtype, projected)
+        layer.load_constants()
+        for group in groups(layer.sweep):
+            layer.load_state(group)
+            for chunk in group.chunks():
+                layer.multiply_input(chunk)
+                for step in chunk.steps():
+                    operand = layer.enter(group, step)
+                    crew.wait()
+                    layer.multiply_state(step, operand)
+                    layer.record(group, step)
+                    layer.advance(step)
+                    layer.emit(group, step)
+            layer.store_state(group)
+
+
+class _Forward:
+    def __init__(
+        self, job: Job, crew: Crew, cell: Equations, dtype: torch.dtype, state_dtype: torch.dtype, projected: bool
+    ) -> None:
+        self.job, self.crew, self.cell, self.projected = job, crew, cell, projected
+        self.dtype, self.state_dtype = dtype, state_dtype
+        self.sweep = sweep = Sweep(*job.sweep)
+        self.scratch = scratch = carve(sweep, layout(cell, sweep, projected))
+        self.slots, self.states = scratch["slot"], scratch["h"] + scratch["state"]
+        self.units, self.h_units = crew.share(sweep.hidden_size), crew.share(sweep.h_size)
+        self.spans = [self.h_units] + [self.units] * (cell.states - 1)
+        self.sizes = [sweep.h_size] + [sweep.hidden_size] * (cell.states - 1)
+
+    def load_constants(self) -> None:
+        cell, units, biases = self.cell, self.units, rows_of(self.scratch["bias"], 0)
+        for gate, ih, hh in zip(range(cell.gates), biases, biases[cell.gates :]):
+            units.copy_or_fill(ih, Pointer(self.job.bias_ih, self.dtype), gate * self.sweep.hidden_size, 0.0)
+            units.copy_or_fill(hh, Pointer(self.job.bias_hh, self.dtype), gate * self.sweep.hidden_size, 0.0)
+            if gate not in cell.split:
+                for unit in units.vectors():
+                    ih[unit] += hh[unit]
+        for row, vector in zip(rows_of(self.scratch["vector"], 0), self.job.vectors):
+            units.copy(row, Pointer(vector, self.dtype))
+
+    def load_state(self, group: Group) -> None:
+        for member, sequence in group.members():
+            for index, (span, size) in enumerate(zip(self.spans, self.sizes)):
+                given = Pointer(self.job.initial[index], self.state_dtype)
+                span.copy_or_fill(self.states[index].row(member), given, sequence * size, self.cell.initial[index])
+            mask = self.scratch["mask"][0].row(member)
+            self.h_units.copy_or_fill(mask, Pointer(self.sweep.mask), sequence * self.sweep.h_size, 1.0)
+
+    def store_state(self, group: Group) -> None:
+        for member, sequence in group.members():
+            for span, size, state, final in zip(self.spans, self.sizes, self.states, self.job.final):
+                span.copy(Pointer(final, self.state_dtype) + sequence * size, state.row(member))
+
+    def _multiply(
+        self, out: Matrix, start: Matrix | None, a: Matrix, weight: Value, gate: int, span: Span, *shape: Value
+    ) -> None:
+        """This thread's `span` of one gate. `shape` is rows and depth."""
+        (rows, depth), first = shape, gate * self.job.gate_rows + span.first
+        weights = Pointer(weight + first * depth * self.job.weight_bytes)
+        b = Strips.of_weights(weights, depth)
+        start = start and start.at(0, span.first)
+        multiply(self.sweep.multiply, out.at(0, span.first), start, a, b, (rows, span.size, depth))
+
+    def _bias(self, index: int) -> Matrix:
+        return Matrix(self.scratch["bias"][index].start, 0)
+
+    def multiply_input(self, chunk: Chunk) -> None:
+        sweep, (input,), rows = self.sweep, self.scratch["input"], chunk.size()
+        features = self.crew.share(sweep.input_size)
+        for row, position in chunk.rows():
+            features.copy(input.row(row), Pointer(sweep.input, self.dtype) + position * sweep.input_size)
+        self.crew.wait()
+        for gate in range(self.cell.gates):
+            self._multiply(
+                self.slots[gate], self._bias(gate), input, sweep.ih, gate, self.units, rows, sweep.input_size
+            )
+
+    def enter(self, group: Group, step: Step) -> Matrix:
+        """Apply resets, and give the crew this thread's part of h."""
+        operand = self.scratch["operand"][0].at((step.t & 1) * self.sweep.group)
+        for member in loop(step.running):
+            with when(group.restarts(step, member)):
+                for span, state, number in zip(self.spans, self.states, self.cell.initial):
+                    span.fill(state.row(member), number)
+            masked, h, mask = rows_of([operand, self.states[0], *self.scratch["mask"]], member)
+            for unit in self.h_units.vectors():
+                masked[unit] = h[unit] * mask[unit]
+        return operand
+
+    def _multiply_gate(self, step: Step, operand: Matrix, gate: int) -> None:
+        cell, sweep = self.cell, self.sweep
+        out = self.slots[cell.hidden_slot(gate)].at(step.row)
+        start = self._bias(cell.gates + gate) if gate in cell.split else out
+        self._multiply(out, start, operand, sweep.hh, gate, self.units, step.running, sweep.h_size)
+
+    def _inputs(self, step: Step, member: Value) -> dict[str, list[Pointer]]:
+        slots, vectors = rows_of(self.slots, step.row + member), rows_of(self.scratch["vector"], 0)
+        return {"slot": slots, "state": rows_of(self.states, member), "vector": vectors}
+
+    def multiply_state(self, step: Step, operand: Matrix) -> None:
+        cell = self.cell
+        early = range(cell.gates - cell.late)
+        # Odd steps take the gates backwards: if the weights overflow the cache, those used last are still in it.
+        for odd in either((step.t & 1).equals(1)):
+            for gate in reversed(early) if odd else early:
+                self._multiply_gate(step, operand, gate)
+        if cell.operand is not None:
+            second = self.scratch["second"]
+            for member in loop(step.running):
+                apply(cell.operand, self.units, self._inputs(step, member), {"operand": rows_of(second, member)})
+            self.crew.wait()
+            for gate in range(len(early), cell.gates):
+                self._multiply_gate(step, second[0], gate)
+
+    def record(self, group: Group, step: Step) -> None:
+        with when(self.sweep.tape):
+            for member in loop(step.running):
+                slots, states = tape_rows(self.sweep, self.cell, self.dtype, group.position(step, member))
+                for saved, slot in zip(slots, self.slots):
+                    self.units.copy(saved, slot.row(step.row + member))
+                for saved, state, span in zip(states, self.states, self.spans):
+                    span.copy(saved, state.row(member))
+
+    def advance(self, step: Step) -> None:
+        sweep, second = self.sweep, self.scratch["second"]
+        following = second + self.states[1:] if self.projected else self.states
+        for member in loop(step.running):
+            apply(self.cell.forward, self.units, self._inputs(step, member), {"state": rows_of(following, member)})
+        if self.projected:
+            self.crew.wait()
+            self._multiply(self.states[0], None, second[0], sweep.hr, 0, self.h_units, step.running, sweep.hidden_size)
+
+    def emit(self, group: Group, step: Step) -> None:
+        output = Matrix(Pointer(self.job.output, self.dtype), self.sweep.output_size)
+        for member in loop(step.running):
+            self.h_units.copy(output.row(group.position(step, member)), self.states[0].row(member))

@@ -1,0 +1,202 @@
+"""Matrix products: `out = start + a @ b`, summed in float32. They know no cell and no size, so each compiles once.
+
+The columns of `b` come in *strips*, each one vector wide. Element (k, n) of `b` is at
+`n // lanes * strip + k * step + n % lanes`, which describes packed weights and padded rows alike.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from seqfuse.cpu.language import (
+    Integer,
+    Value,
+    Variable,
+    at_most,
+    call,
+    current,
+    either,
+    fma,
+    loop,
+    pieces,
+    subroutine,
+    vector,
+    when,
+    where,
+    while_,
+)
+from seqfuse.cpu.memory import Matrix, Pointer
+from seqfuse.cpu.target import LINE, TILE_ROWS
+
+_DEPTH = 256  # summed in one go: a longer run would lose digits, and its part of `b` would leave the cache
+_CHAINS = 8  # independent sums that hide the latency of an FMA
+_AHEAD = 12  # rows of `b` between a prefetch and its use
+
+
+class Strips(NamedTuple):
+    start: Pointer
+    strip: Integer
+    step: Integer
+
+    @staticmethod
+    def of_rows(matrix: Matrix) -> "Strips":
+        return Strips(matrix.start, current.target.lanes, matrix.stride)
+
+    @staticmethod
+    def of_weights(start: Pointer, depth: Value) -> "Strips":
+        """A strip that starts at column n is at `n * depth`, in packed weights as in torch's."""
+        return Strips(start, depth * current.target.lanes, current.target.lanes)
+
+
+def multiply(
+    kernel: Value,
+    out: Matrix,
+    start: Matrix | None,
+    a: Matrix,
+    b: Strips,
+    shape: tuple[Value, Value, Value],
+    transposed: bool = False,
+) -> None:
+    """Call `tiled` or `direct`, by its address. `shape` is rows, columns and depth; `a` may be stored `transposed`."""
+    added = (0, 0) if start is None else (start.start.address, start.stride)
+    a_strides = (1, a.stride) if transposed else (a.stride, 1)
+    call(kernel, out.start.address, out.stride, *added, a.start.address, *a_strides, b.start.address, *b[1:], *shape)
+
+
+def _finish(out: Matrix, start: Matrix, sums: Sequence[Sequence[Value]], columns: Value | None) -> None:
+    """Write a tile. If it is one vector wide, it may have fewer `columns` than that."""
+    lanes = current.target.lanes
+
+    def write(count: Value | None) -> None:
+        for adding in either(start.start.address.differs(0)):
+            for row, totals in enumerate(sums):
+                for index, total in enumerate(totals):
+                    result = total + (start.row(row) + index * lanes).load(count) if adding else total
+                    (out.row(row) + index * lanes).store(result, count)
+
+    for partial in [False] if columns is None else either(columns < lanes):
+        write(columns if partial else None)
+
+
+def _moved(start: Matrix, row: Integer, column: Integer) -> Matrix:
+    """`start.at(row, column)`, but null stays null."""
+    address = start.start.address
+    return Matrix(Pointer(where(address.equals(0), 0, start.at(row, column).start.address)), start.stride)
+
+
+@subroutine
+def _tile(*arguments: Value, rows: int, vectors: int) -> None:
+    out_at, out_stride, start_at, start_stride, a_at, a_stride, a_step, b_at, strip, step, columns, depth = arguments
+    a, b, lanes = Matrix(Pointer(a_at), a_stride), Matrix(Pointer(b_at), strip), current.target.lanes
+    chains = max(_CHAINS // (rows * vectors), 1)
+    sums = [[[Variable(vector(0.0)) for _ in range(chains)] for _ in range(vectors)] for _ in range(rows)]
+
+    def add(k: Value, chain: int) -> None:
+        weights = [b.row(index)[k * step] for index in range(vectors)]
+        if lanes == LINE:
+            for index in range(vectors):
+                (b.row(index) + (k + _AHEAD) * step).prefetch()
+        for row in range(rows):
+            factor = a.row(row).item(k * a_step)
+            for weight, totals in zip(weights, sums[row]):
+                totals[chain].value = fma(factor, weight, totals[chain].value)
+
+    whole = depth - depth % chains
+    for k in loop(0, whole, chains):
+        for chain in range(chains):
+            add(k + chain, chain)
+    if chains > 1:
+        for k in loop(whole, depth):
+            add(k, 0)
+    totals = [[sum((part.value for part in parts[1:]), parts[0].value) for parts in row] for row in sums]
+    out, start = Matrix(Pointer(out_at), out_stride), Matrix(Pointer(start_at), start_stride)
+    _finish(out, start, totals, columns if vectors == 1 else None)
+
+
+def tiled(
+    out_at: Value,
+    out_stride: Value,
+    start_at: Value,
+    start_stride: Value,
+    a_at: Value,
+    a_stride: Value,
+    a_step: Value,
+    b_at: Value,
+    strip: Value,
+    step: Value,
+    rows: Value,
+    columns: Value,
+    depth: Value,
+) -> None:
+    """All float32. A panel of `b` is used by every row of `a` before the next is touched."""
+    lanes, wide = current.target.lanes, current.target.tile_vectors
+    out, start = Matrix(Pointer(out_at), out_stride), Matrix(Pointer(start_at), start_stride)
+    # Tiles of nearly equal height, since a low one would wait for its loads.
+    tiles = pieces(rows, TILE_ROWS)
+    low, tall = rows // where(tiles > 0, tiles, 1), rows % where(tiles > 0, tiles, 1)
+    run, column = pieces(depth, pieces(depth, _DEPTH)), Variable(0)
+    for _ in while_(lambda: column.value < columns):
+        n = column.value
+        is_wide = columns - n >= wide * lanes
+        for k in loop(0, depth, run):
+            b = Pointer(b_at) + n // lanes * strip + k * step
+            for tile in loop(tiles):
+                row, height = tile * low + at_most(tile, tall), where(tile < tall, low + 1, low)
+                to, a = out.at(row, n).start.address, Pointer(a_at) + row * a_stride + k * a_step
+                added = where(k > 0, to, _moved(start, row, n).start.address), where(k > 0, out_stride, start_stride)
+                operands = (a.address, a_stride, a_step, b.address, strip, step, columns - n, at_most(depth - k, run))
+                for count in range(TILE_ROWS, 0, -1):
+                    with when(height.equals(count)):
+                        for full in either(is_wide):
+                            _tile(to, out_stride, *added, *operands, rows=count, vectors=wide if full else 1)
+        column.value += where(is_wide, wide * lanes, lanes)
+
+
+def _sums_across(vectors: list[Value]) -> Value:
+    """Lane i of the result is the sum of the lanes of `vectors[i]`."""
+    lanes = len(vectors)
+    while len(vectors) > 1:
+        evens, odds = list(range(0, 2 * lanes, 2)), list(range(1, 2 * lanes, 2))
+        vectors = [x.shuffle(y, evens) + x.shuffle(y, odds) for x, y in zip(vectors[::2], vectors[1::2])]
+    return vectors[0]
+
+
+def direct(
+    out_at: Value,
+    out_stride: Value,
+    start_at: Value,
+    start_stride: Value,
+    a_at: Value,
+    a_stride: Value,
+    a_step: Value,
+    b_at: Value,
+    strip: Value,
+    step: Value,
+    rows: Value,
+    columns: Value,
+    depth: Value,
+    *,
+    dtypes: tuple[torch.dtype, torch.dtype],
+) -> None:
+    """For too few rows to repay packing: `b` is a weight in torch's layout, and `a` and `b` have these dtypes."""
+    lanes = current.target.lanes
+    out, start = Matrix(Pointer(out_at), out_stride), Matrix(Pointer(start_at), start_stride)
+    a, b = Matrix(Pointer(a_at, dtypes[0]), a_stride), Matrix(Pointer(b_at, dtypes[1]), depth)
+    rest = depth % lanes
+    for n in loop(0, columns, lanes):
+        weights = [b.row(at_most(n + lane, columns - 1)) for lane in range(lanes)]
+        for row in loop(rows):
+            sums = [Variable(vector(0.0)) for _ in weights]
+            for k in loop(0, depth - rest, lanes):
+                _add_products(sums, a.row(row), weights, k, None)
+            with when(rest):
+                _add_products(sums, a.row(row), weights, depth - rest, rest)
+            total = _sums_across([part.value for part in sums])
+            _finish(out.at(row, n), _moved(start, row, n), [[total]], columns - n)
+
+
+def _add_products(sums: list[Variable], a: Pointer, weights: list[Pointer], k: Value, count: Value | None) -> None:
+    factors = (a + k).load(count)
+    for total, weight in zip(sums, weights):
+        total.value = fma(factors, (weight + k).load(count), total.value)

@@ -1,0 +1,183 @@
+"""What the forward and the backward kernel share: the order in which they walk a layer, and their scratch memory.
+
+A *job* is some of the sequences of one direction. It takes them in *groups*, and a group's steps in *chunks*. Products
+that do not wait for the state are done a chunk at a time, in scratch that stays in the cache and does not grow with the
+number of steps. Sequences come longest first, so those still running at any step are the first of their group, and a
+chunk has one row for each of these and no other.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from seqfuse.core.graph import Equations, Program
+from seqfuse.cpu import maths
+from seqfuse.cpu.language import Integer, Value, Variable, at_least, at_most, loop, when, where
+from seqfuse.cpu.memory import Matrix, Pointer, Span
+from seqfuse.cpu.target import LINE
+
+
+class Sweep(NamedTuple):
+    """The start of every job. Fields are integers in the launcher, and values in a kernel."""
+
+    steps: Any
+    batch: Any
+    input_size: Any
+    hidden_size: Any
+    h_size: Any
+    output_size: Any
+    pitch: Any
+    reverse: Any
+    first: Any  # the job's sequences, as positions in `order`
+    last: Any
+    group: Any  # sequences in a group, at most
+    chunk: Any  # rows in a chunk, at most; never less than `group`
+    order: Any  # int64 [B]; null without lengths
+    lengths: Any
+    reset: Any
+    mask: Any  # of this direction, as all that follows
+    input: Any
+    tape: Any
+    scratch: Any
+    multiply: Any  # the product kernel that suits the weights' layout
+    ih: Any
+    hh: Any
+    hr: Any
+
+
+# For each name: how many matrices, their rows, and their columns.
+Layout = Mapping[str, tuple[int, Any, Any]]
+
+
+def padded(columns: Any) -> Any:
+    return (columns + (LINE - 1)) // LINE * LINE
+
+
+def _stride(columns: Any) -> Any:
+    """An odd number of cache lines, or rows would compete for a few of the cache's sets."""
+    return padded(columns) | LINE
+
+
+def scratch_size(layout: Layout) -> int:
+    return sum(count * (rows * _stride(columns) + LINE) for count, rows, columns in layout.values())
+
+
+def carve(sweep: Sweep, layout: Layout) -> dict[str, list[Matrix]]:
+    """Rows are padded to whole vectors. The padding holds anything, and never reaches a sum or a tensor."""
+    free, scratch = Pointer(sweep.scratch), dict[str, list[Matrix]]()
+    for name, (count, rows, columns) in layout.items():
+        scratch[name], stride = [], _stride(columns)
+        for _ in range(count):
+            scratch[name].append(Matrix(free, stride))
+            free += rows * stride + LINE
+    return scratch
+
+
+def apply(program: Program, span: Span, inputs: Mapping[str, list[Pointer]], outputs: Mapping[str, Any]) -> None:
+    """Run a program along padded rows. An output may replace an input, or be None to be dropped."""
+    for unit in span.vectors():
+        results = maths.evaluate(program, lambda group, index: inputs[group][index][unit])  # noqa: B023
+        for name, rows in outputs.items():
+            for row, result in zip(rows, results[name]):
+                if row is not None:
+                    row[unit] = result
+
+
+def rows_of(matrices: list[Matrix], row: Integer) -> list[Pointer]:
+    return [matrix.row(row) for matrix in matrices]
+
+
+def _entry(table: Value, dtype: torch.dtype, index: Value, default: Integer) -> Value:
+    """`default` if the table is null."""
+    entry = Variable(default)
+    with when(table):
+        entry.value = Pointer(table, dtype).item(index)
+    return entry.value
+
+
+class Step(NamedTuple):
+    t: Value
+    row: Value  # its first in the chunk
+    running: Value  # sequences
+
+
+class Chunk(NamedTuple):
+    group: "Group"
+    first: Value  # counted in the order of the walk
+    last: Value
+
+    def steps(self) -> Iterator[Step]:
+        group, row = self.group, Variable(0)
+        for index in loop(self.first, self.last):
+            t = where(group.descending, group.steps - 1 - index, index)
+            running = group.running(t)
+            yield Step(t, row.value, running)
+            row.value += running
+
+    def rows(self) -> Iterator[tuple[Value, Value]]:
+        """Each row of the chunk, and where it is among the layer's T * B."""
+        for step in self.steps():
+            for member in loop(step.running):
+                yield step.row + member, self.group.position(step, member)
+
+    def size(self) -> Value:
+        rows = Variable(0)
+        for step in self.steps():
+            rows.value += step.running
+        return rows.value
+
+
+class Group:
+    def __init__(self, sweep: Sweep, first: Value, descending: Value) -> None:
+        self._sweep, self._first, self.descending = sweep, first, descending
+        self.size = at_most(sweep.last - first, sweep.group)
+        self.steps = self._length(0)
+
+    def sequence(self, member: Integer) -> Value:
+        return _entry(self._sweep.order, torch.int64, self._first + member, self._first + member)
+
+    def members(self) -> Iterator[tuple[Value, Value]]:
+        """Each member's number, and its sequence."""
+        for member in loop(self.size):
+            yield member, self.sequence(member)
+
+    def _length(self, member: Integer) -> Value:
+        length = _entry(self._sweep.lengths, torch.int32, self.sequence(member), self._sweep.steps)
+        return at_most(length, self._sweep.steps)
+
+    def running(self, t: Value) -> Value:
+        count = Variable(self.size)
+        with when(self._sweep.lengths):
+            for member in loop(self.size):
+                count.value -= where(self._length(member) > t, 0, 1)
+        return count.value
+
+    def position(self, step: Step, member: Value) -> Value:
+        return step.t * self._sweep.batch + self.sequence(member)
+
+    def restarts(self, step: Step, member: Value) -> Value:
+        """Is the state reset before this step? In reverse, it is the border after the step that counts."""
+        sweep, flag = self._sweep, Variable(0)
+        with when(sweep.reset), when(step.t + sweep.reverse < self._length(member)):
+            flag.value = Pointer(sweep.reset, torch.bool).item(
+                self.position(step, member) + sweep.reverse * sweep.batch
+            )
+        return flag.value
+
+    def chunks(self) -> Iterator[Chunk]:
+        steps = at_least(self._sweep.chunk // self.size, 1)
+        for first in loop(0, self.steps, steps):
+            yield Chunk(self, first, at_most(first + steps, self.steps))
+
+
+def groups(sweep: Sweep, backward: bool = False) -> Iterator[Group]:
+    for first in loop(sweep.first, sweep.last, sweep.group):
+        yield Group(sweep, first, sweep.reverse.differs(int(backward)))
+
+
+def tape_rows(sweep: Sweep, cell: Equations, dtype: torch.dtype, position: Value) -> tuple[list[Pointer], ...]:
+    """The slots, and the state that entered the step."""
+    parts = cell.slots + cell.states
+    tape = Matrix(Pointer(sweep.tape, dtype), sweep.pitch).at(position * parts)
+    return [tape.row(slot) for slot in range(cell.slots)], [tape.row(part) for part in range(cell.slots, parts)]
