@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqfuse.nn.transfer import upload
-from seqfuse.ops import modes
+from seqfuse.nn.transfer import is_readable, upload
 
 Lengths = Tensor | Sequence[int]
 
@@ -76,7 +75,7 @@ def state(hx: Sequence[Tensor], rows: tuple[int, ...], sizes: Sequence[int], inp
 
 def _as_tensor(name: str, values: Any, holds: str, if_empty: torch.dtype) -> Tensor:
     try:
-        tensor = torch.as_tensor(values, device="cpu")
+        tensor = torch.tensor(values, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor or a list of {holds}, got {values!r:.80}: {error}") from None
     return tensor if tensor.numel() else tensor.to(if_empty)
@@ -92,7 +91,7 @@ def lengths(lengths: Lengths, steps: int, batch: int, device: torch.device) -> T
         raise ValueError(f"lengths must have shape [{batch}], one for each sequence, got {list(lengths.shape)}")
     if lengths.is_meta and device.type != "meta":
         _is_on("lengths", lengths, device)
-    if (lengths.is_cpu or device.type == "cpu") and not modes.recording() and not modes.transform():
+    if (lengths.is_cpu or device.type == "cpu") and is_readable(lengths):
         values = lengths.tolist()
         if values and not 0 <= min(values) <= max(values) <= steps:
             raise ValueError(f"lengths must lie in 0..{steps}, the number of steps, got {min(values)}..{max(values)}")
@@ -105,7 +104,8 @@ def lengths(lengths: Lengths, steps: int, batch: int, device: torch.device) -> T
 def reset(reset: Tensor, input: Tensor) -> Tensor:
     """The mask as a tensor, in the input's layout."""
     if not isinstance(reset, Tensor):
-        reset = upload(_as_tensor("reset", reset, "booleans", torch.bool), None, input.device)
+        reset = _as_tensor("reset", reset, "booleans", torch.bool)
+        reset = upload(reset, reset.dtype, input.device)
     if reset.shape != input.shape[:-1]:
         expected = f"{list(input.shape[:-1])}, the input's without its features"
         raise ValueError(f"reset must have shape {expected}, got {list(reset.shape)}")

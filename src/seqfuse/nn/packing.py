@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from seqfuse.nn.transfer import upload
-from seqfuse.ops import modes
+from seqfuse.nn.transfer import is_readable, upload
 
 
 class Packing(NamedTuple):
@@ -42,7 +41,7 @@ def packing_of(packed: PackedSequence) -> Packing:
     data, sizes, order, _ = packed
     if data.dim() != 2:
         raise RuntimeError(f"input.data must have 2 dimensions, got {data.dim()}: {list(data.shape)}")
-    if not modes.recording():
+    if is_readable(sizes):
         _check(packed)
     steps, count = sizes.shape[0], data.shape[0]
     batch = order.shape[0] if order is not None else sizes[0] if torch.jit.is_tracing() else int(sizes[0])

@@ -8,9 +8,16 @@ from torch.nn.utils.rnn import PackedSequence
 
 from seqfuse import cells
 from seqfuse.nn.checks import Lengths
+from seqfuse.nn.dynamo import allow_recurrent_layers
 from seqfuse.nn.sequence import SequenceLayer, run, set_additions
 
 _CELLS = {"LSTM": cells.LSTM, "GRU": cells.GRU, "RNN_TANH": cells.RNN_TANH, "RNN_RELU": cells.RNN_RELU}
+
+
+def _torch_must_export(layer: SequenceLayer) -> bool:
+    """The TorchScript ONNX exporter can drop a model's packing only around the nodes that torch's own layers give."""
+    has_additions = layer.reverse or (layer.training and layer.recurrent_dropout > 0)
+    return torch.jit.is_tracing() and torch.onnx.is_in_onnx_export() and not has_additions
 
 
 class _DropIn(SequenceLayer):
@@ -19,6 +26,11 @@ class _DropIn(SequenceLayer):
     def __init__(self, *args: Any, reverse: bool = False, recurrent_dropout: float = 0.0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         set_additions(self, reverse, recurrent_dropout)
+        allow_recurrent_layers()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        allow_recurrent_layers()
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read each parameter where it lies."""
@@ -39,6 +51,8 @@ class _DropIn(SequenceLayer):
             reset: booleans shaped like the input without its features. True starts a new episode at that step, from
                 a state of zeros in every layer.
         """
+        if isinstance(input, PackedSequence) and lengths is None and reset is None and _torch_must_export(self):
+            return super().forward(input, hx)
         if self.mode == "LSTM":
             return run(self, cells.LSTM, input, hx, lengths, reset)
         output, (h_n,) = run(self, _CELLS[self.mode], input, None if hx is None else (hx,), lengths, reset)

@@ -1,5 +1,6 @@
 """What all layers that run over whole sequences share: from a user's call to the recurrence operator's, and back."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch.nn.utils.rnn import PackedSequence
 from seqfuse.core.cell import Cell
 from seqfuse.nn import checks
 from seqfuse.nn.packing import packing_of
-from seqfuse.ops import modes
+from seqfuse.ops import eager
 from seqfuse.ops.passes import Call
-from seqfuse.ops.recurrence import Stack, recurrence
+from seqfuse.ops.recurrence import recurrence
+from seqfuse.ops.stack import Stack, parameter_shapes
 
 State = tuple[Tensor, ...]
 
@@ -63,34 +65,26 @@ def _parameters(layer: SequenceLayer) -> list[Tensor]:
     return [own[name] if name in own else getattr(layer, name) for name in layer._flat_weights_names]
 
 
-def _parameter_shapes(layer: SequenceLayer, cell: Cell, directions: int) -> list[tuple[int, ...]]:
-    hidden, projection = layer.hidden_size, layer.proj_size
-    rows, h_size = cell.gates * hidden, projection or hidden
-    rest: list[tuple[int, ...]] = [(rows, h_size), (rows,), (rows,)] if layer.bias else [(rows, h_size)]
-    if projection:
-        rest.append((projection, hidden))
-    rest += [(hidden,)] * len(cell.vectors)
-    first, above = [(rows, layer.input_size), *rest], [(rows, directions * h_size), *rest]
-    return first * directions + above * (directions * (layer.num_layers - 1))
+def _autocast(input: Tensor, parameters: Sequence[Any], hx: Any) -> tuple[Tensor, Sequence[Any], Any]:
+    """A float32 state stays as it is, as it may in a 16-bit module."""
+    input, *parameters = eager.autocast(input, *parameters)
+    if isinstance(hx, (tuple, list)):
+        halves = [isinstance(part, Tensor) and part.dtype != torch.float32 for part in hx]
+        hx = [eager.autocast(part)[0] if half else part for part, half in zip(hx, halves)]
+    return input, parameters, hx
 
 
-def _autocast(value: Any, dtype: torch.dtype) -> Any:
-    eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
-    return value.to(dtype) if eligible else value
-
-
-def _checked(layer: SequenceLayer, cell: Cell, input: Tensor, hx: Any, batch: tuple[int, ...]) -> tuple[Any, ...]:
+def _checked(layer: SequenceLayer, stack: Stack, input: Tensor, hx: Any, batch: tuple[int, ...]) -> tuple[Any, ...]:
     """The input, the parameters and the state, after autocast. `batch` is empty for unbatched input."""
-    parameters, directions = _parameters(layer), 1 + layer.bidirectional
-    dtype = modes.autocast_dtype(input.device)
-    if dtype is not None:
-        input, parameters = _autocast(input, dtype), [_autocast(parameter, dtype) for parameter in parameters]
-        if isinstance(hx, (tuple, list)):
-            hx = [part if getattr(part, "dtype", None) == torch.float32 else _autocast(part, dtype) for part in hx]
-    checks.parameters(layer._flat_weights_names, parameters, _parameter_shapes(layer, cell, directions), input)
+    parameters: Sequence[Tensor] = _parameters(layer)
+    if torch._C._is_any_autocast_enabled():
+        input, parameters, hx = _autocast(input, parameters, hx)
+    hidden_size, h_size = layer.hidden_size, layer.proj_size or layer.hidden_size
+    shapes = parameter_shapes(stack, layer.input_size, hidden_size, h_size)
+    checks.parameters(layer._flat_weights_names, parameters, shapes, input)
     if hx is not None:
-        sizes = [layer.proj_size or layer.hidden_size] + [layer.hidden_size] * (cell.states - 1)
-        checks.state(hx, (layer.num_layers * directions, *batch), sizes, input)
+        sizes = [h_size] + [hidden_size] * (stack.cell.states - 1)
+        checks.state(hx, (stack.layers * len(stack.reverse), *batch), sizes, input)
         hx = tuple(hx)
     return input, parameters, hx
 
@@ -112,7 +106,7 @@ def _masks(layer: SequenceLayer, input: Tensor) -> tuple[Tensor | None, Tensor |
 
 def _run_padded(
     layer: SequenceLayer,
-    cell: Cell,
+    stack: Stack,
     input: Tensor,
     parameters: Sequence[Tensor],
     hx: State | None,
@@ -120,8 +114,6 @@ def _run_padded(
     reset: Tensor | None,
 ) -> tuple[Tensor, State]:
     """Everything is checked, batched and time-major."""
-    reverse = (False, True) if layer.bidirectional else (layer.reverse,)
-    stack = Stack(cell, layer.num_layers, reverse, layer.bias, layer.proj_size > 0)
     masks = _masks(layer, input) if layer.training else (None, None, 1.0)
     if hx is None or all(part.dtype == hx[0].dtype for part in hx[1:]):
         return recurrence(stack, Call(input, parameters, hx, lengths, reset, *masks))
@@ -135,13 +127,39 @@ def _reorder(state: Any, order: Tensor | None) -> Any:
     return state if state is None or order is None else tuple(part.index_select(1, order) for part in state)
 
 
-def _run_packed(layer: SequenceLayer, cell: Cell, input: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
+def _run_packed(layer: SequenceLayer, stack: Stack, input: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
     packing = packing_of(input)
     checks.input(input.data, layer.input_size)
-    data, parameters, hx = _checked(layer, cell, input.data, hx, (packing.batch,))
+    data, parameters, hx = _checked(layer, stack, input.data, hx, (packing.batch,))
     hx = _reorder(hx, input.sorted_indices)
-    output, final = _run_padded(layer, cell, packing.pad(data), parameters, hx, packing.lengths, None)
+    output, final = _run_padded(layer, stack, packing.pad(data), parameters, hx, packing.lengths, None)
     return PackedSequence(packing.pack(output), *input[1:]), _reorder(final, input.unsorted_indices)
+
+
+def _run(layer: SequenceLayer, stack: Stack, input: Any, hx: Any, lengths: Any, reset: Any) -> tuple[Any, State]:
+    if isinstance(input, PackedSequence):
+        if lengths is not None or reset is not None:
+            name = "lengths" if lengths is not None else "reset"
+            raise ValueError(f"{name} needs a padded tensor as input, got a PackedSequence")
+        return _run_packed(layer, stack, input, hx)
+
+    checks.input(input, layer.input_size)
+    batched, batch_first = input.dim() == 3, layer.batch_first
+    input, parameters, state = _checked(layer, stack, input, hx, (input.shape[not batch_first],) if batched else ())
+    if reset is not None:
+        reset = checks.reset(reset, input)
+        reset = reset.unsqueeze(1) if not batched else reset.t() if batch_first else reset
+    if not batched:
+        input, state = input.unsqueeze(1), state and tuple(part.unsqueeze(1) for part in state)
+    elif batch_first:
+        input = input.transpose(0, 1)
+    if lengths is not None:
+        lengths = checks.lengths(lengths, input.shape[0], input.shape[1], input.device)
+
+    output, final = _run_padded(layer, stack, input, parameters, state, lengths, reset)
+    if not batched:
+        return output.squeeze(1), tuple(part.squeeze(1) for part in final)
+    return output.transpose(0, 1) if batch_first else output, final
 
 
 def run(
@@ -153,26 +171,10 @@ def run(
     reset: Tensor | None,
 ) -> tuple[Any, State]:
     """A layer's whole `forward`, for a state that is a tuple."""
-    if isinstance(input, PackedSequence):
-        if lengths is not None or reset is not None:
-            name = "lengths" if lengths is not None else "reset"
-            raise ValueError(f"{name} needs a padded tensor as input, got a PackedSequence")
-        return _run_packed(layer, cell, input, hx)
-
-    checks.input(input, layer.input_size)
-    batched, batch_first = input.dim() == 3, layer.batch_first
-    input, parameters, state = _checked(layer, cell, input, hx, (input.shape[not batch_first],) if batched else ())
-    if reset is not None:
-        reset = checks.reset(reset, input)
-        reset = reset.unsqueeze(1) if not batched else reset.t() if batch_first else reset
-    if not batched:
-        input, state = input.unsqueeze(1), state and tuple(part.unsqueeze(1) for part in state)
-    elif batch_first:
-        input = input.transpose(0, 1)
-    if lengths is not None:
-        lengths = checks.lengths(lengths, input.shape[0], input.shape[1], input.device)
-
-    output, final = _run_padded(layer, cell, input, parameters, state, lengths, reset)
-    if not batched:
-        return output.squeeze(1), tuple(part.squeeze(1) for part in final)
-    return output.transpose(0, 1) if batch_first else output, final
+    reverse = (False, True) if layer.bidirectional else (layer.reverse,)
+    stack = Stack(cell, layer.num_layers, reverse, layer.bias, layer.proj_size > 0)
+    if not torch.jit.is_tracing():
+        return _run(layer, stack, input, hx, lengths, reset)
+    # The tracer warns at every comparison of sizes. Ours only check, and the operator that it records checks again.
+    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+        return _run(layer, stack, input, hx, lengths, reset)

@@ -1,104 +1,95 @@
 """The recurrence operator: any cell, over a stack of layers, on the best path."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqfuse import reference
-from seqfuse.cells import trace
 from seqfuse.core import trail
-from seqfuse.core.cell import Cell
-from seqfuse.core.contract import Problem, StackPlan, Weights
-from seqfuse.ops import passes, paths
+from seqfuse.core.contract import Problem, StackPlan
+from seqfuse.ops import eager, passes, paths, recurrence_library, recurrence_onnx
+from seqfuse.ops import stack as stacks
 from seqfuse.ops.passes import Call
+from seqfuse.ops.stack import Result, Stack, on_reference, problem_of
+from seqfuse.ops.switches import tf32_allowed
 
-Result = tuple[Tensor, tuple[Tensor, ...]]
-
-
-class Stack(NamedTuple):
-    """What the tensors of a call do not say."""
-
-    cell: Cell
-    layers: int = 1
-    reverse: tuple[bool, ...] = (False,)
-    bias: bool = True
-    projected: bool = False
-
-
-def tf32_allowed() -> bool:
-    """torch's switch for cuDNN's recurrent layers."""
-    return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
-
-
-def problem_of(stack: Stack, call: Call, training: bool) -> Problem:
-    input, (gate_rows, h_size) = call.input, call.parameters[1].shape
-    return Problem(
-        trace(stack.cell),
-        input.shape[2],
-        gate_rows // stack.cell.gates,
-        input.shape[1],
-        input.dtype,
-        input.dtype if call.initial is None else call.initial[0].dtype,
-        stack.reverse,
-        stack.layers,
-        h_size if stack.projected else 0,
-        stack.bias,
-        input.dtype != torch.float32 or tf32_allowed(),
-        training,
-        call.lengths is not None,
-        call.reset is not None,
-        call.recurrent_mask is not None,
-        call.keep is not None,
-    )
-
-
-def on_reference(stack: Stack, call: Call) -> Result:
-    weights = passes.group(Weights, call.parameters, stack.layers, len(stack.reverse), stack.bias, stack.projected)
-    return reference.stack(stack.cell, stack.reverse, call.input, weights, *call[2:])
-
-
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+__all__ = ["Stack", "on_reference", "problem_of", "recurrence", "tf32_allowed"]
 
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: StackPlan, problem: Problem, call: Call, *leaves: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, planned: tuple[Stack, StackPlan, Problem, Call], *leaves: Tensor) -> tuple[Tensor, ...]:
+        stack, plan, problem, call = planned
         output, final, saved = passes.forward(plan, problem, call)
-        ctx.plan, ctx.problem, ctx.keep_scale = plan, problem, call.keep_scale
-        ctx.states, ctx.leaves = len(call.initial or ()), len(leaves)
-        ctx.save_for_backward(call.lengths, call.reset, call.recurrent_mask, call.keep, *leaves, *saved)
+        ctx.constants = stack, plan, problem, len(leaves), len(call.initial or ()), call.keep_scale
+        ctx.save_for_backward(*call[3:7], *leaves, *saved)
         ctx.set_materialize_grads(False)
         return output, *final
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        lengths, reset, mask, keep, *rest = ctx.saved_tensors
-        (input, *leaves), saved = rest[: ctx.leaves], rest[ctx.leaves :]
-        initial = tuple(leaves[: ctx.states]) or None
-        call = Call(input, leaves[ctx.states :], initial, lengths, reset, mask, keep, ctx.keep_scale)
-        grad_output, *grad_final = map(_dense, grads)
-        wanted = ctx.needs_input_grad[3:]
-        return None, None, None, *passes.backward(ctx.plan, ctx.problem, call, saved, grad_output, grad_final, wanted)
+        stack, plan, problem, count, states, keep_scale = ctx.constants
+        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        # A saved-tensor hook may give back other strides than it took.
+        call = stacks.dense_call(stacks.with_leaves(tensors[4 : 4 + count], states, *tensors[:4], keep_scale))
+        if stacks.needs_reference_backward(grads):
+            return None, *stacks.reference_gradients(stack, call, grads, wanted)
+        saved = [tensor.contiguous() for tensor in tensors[4 + count :]]
+        # torch's symbolic zeros have no memory.
+        output, *final = [None if grad is None or grad._is_zerotensor() else grad.contiguous() for grad in grads]
+        with torch._C._DisableAutocast():
+            return None, *passes.backward(plan, problem, call, saved, output, final, wanted)
+
+
+def _fall_back(stack: Stack, call: Call, reason: str) -> Result:
+    if not torch.compiler.is_compiling():
+        paths.fall_back(reason, trail.local.forced)
+        trail.note("reference", reason)
+    return on_reference(stack, call)
+
+
+def _wraps_tensors(tensor: Tensor) -> bool:
+    """Most subclasses only decorate results, and have memory that a kernel can read."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _indirect(stack: Stack, call: Call, mode: str) -> Result:
+    """A call that something transforms or records, or whose tensors are not plain."""
+    if mode == eager.PLAIN:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            if torch.onnx.is_in_onnx_export():
+                export = recurrence_onnx.as_nodes if recurrence_onnx.has_node(stack, call) else on_reference
+                return export(stack, call)
+        elif trail.local.forced == "reference" or any(map(_wraps_tensors, stacks.leaves_of(call))):
+            return _fall_back(stack, call, eager.why_plain())
+        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+            return _fall_back(stack, call, "a function transform needs torch's own operations")
+    cell = recurrence_library.name_of(stack.cell)
+    if cell is None:
+        return _fall_back(stack, call, "" if torch.compiler.is_compiling() else str(stacks.unfusable(stack.cell)))
+    return recurrence_library.call_operator(stack, call, cell)
 
 
 def recurrence(stack: Stack, call: Call) -> Result:
     """The output [T, B, D * P] and the final state. The caller has checked every shape, dtype and device."""
-    call = call._replace(
-        input=call.input.contiguous(),
-        parameters=[parameter.contiguous() for parameter in call.parameters],
-        initial=call.initial and tuple(part.contiguous() for part in call.initial),
-        reset=_dense(call.reset),
-    )
-    leaves = (call.input, *(call.initial or ()), *call.parameters)
-    training = torch.is_grad_enabled() and any(leaf.requires_grad for leaf in leaves)
-    problem = problem_of(stack, call, training)
-    path, plan, reason = paths.choose(problem, call.input.device, trail.local.forced)
+    input, mode = call.input, eager.mode(*stacks.leaves_of(call))
+    if mode != eager.DIRECT or input.is_meta:
+        return _indirect(stack, call, mode)
+    if input.numel() == 0:
+        trail.note("reference", "the input is empty")
+        return on_reference(stack, call)
+    if obstacle := stacks.unfusable(stack.cell):
+        return _fall_back(stack, call, obstacle)
+
+    call = stacks.dense_call(call)
+    leaves = stacks.leaves_of(call)
+    problem = problem_of(stack, call, eager.needs_grad(*leaves), tf32_allowed())
+    path, plan, reason = paths.choose(problem, input.device, trail.local.forced)
     trail.note(path, reason)
     if plan is None:
         return on_reference(stack, call)
-    if not training:
-        return passes.forward(plan, problem, call)[:2]
-    output, *final = _Recurrence.apply(plan, problem, call, *leaves)
+    with torch._C._DisableAutocast():
+        if not problem.training:
+            return passes.forward(plan, problem, call)[:2]
+        output, *final = _Recurrence.apply((stack, plan, problem, call), *leaves)
     return output, tuple(final)

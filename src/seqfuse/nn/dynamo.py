@@ -1,0 +1,39 @@
+"""Dynamo refuses every subclass of torch's recurrent layers unless its `allow_rnn` is set. We set it for the user.
+
+Importing dynamo takes seconds, so until someone else does, a finder waits for that import.
+"""
+
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+_CONFIG = "torch._dynamo.config"
+
+
+def _allow(config: Any) -> None:
+    # An assignment would hold for this thread only, and would overrule a user who said no.
+    config._config["allow_rnn"].default = True
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name == _CONFIG else None
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_allow(module: Any) -> None:
+                execute(module)
+                _allow(module)
+
+            spec.loader.exec_module = execute_and_allow  # type: ignore[method-assign]
+        return spec
+
+
+_finder = _Finder()
+
+
+def allow_recurrent_layers() -> None:
+    if _CONFIG in sys.modules:
+        _allow(sys.modules[_CONFIG])
+    elif _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
