@@ -1,0 +1,26 @@
+# Every target sets up .venv first. PYTHON chooses the interpreter whose torch is used; ARGS goes to the last command.
+PYTHON ?= python3
+RUN = .venv/bin/python -m
+DATA = benchmarks/data
+
+.PHONY: bench test figures
+
+bench:
+	@$(PYTHON) scripts/environment.py
+	$(RUN) seqfuse bench suite $(ARGS)
+
+test:
+	@$(PYTHON) scripts/environment.py test
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	OMP_NUM_THREADS=1 $(RUN) pytest -n auto --maxprocesses 4 $(ARGS)
+
+# The tables and charts of the docs, from the committed measurements.
+figures:
+	@$(PYTHON) scripts/environment.py plot
+	$(RUN) seqfuse bench suite --from $(DATA)/suite-h100.json --plot docs/images/suite-h100.png --page docs/benchmarks.md
+	$(RUN) seqfuse bench suite --from $(DATA)/suite-cpu.json --page docs/benchmarks.md
+	$(RUN) seqfuse bench heatmap --from $(DATA)/heatmap-h100.json --plot docs/images/heatmap-h100.png
+	$(RUN) seqfuse bench report $(DATA)/cells-h100.json --page docs/benchmarks.md
+	$(RUN) seqfuse ladder --from $(DATA)/ladder-h100.json --plot docs/images/ladder-h100.png --page docs/benchmarks.md
