@@ -66,7 +66,8 @@ def bars(rows: Sequence[Measurement]) -> Figure:
             ratios.append(geometric_mean(ratios))
             places += thickness * (index - (len(dtypes) - 1) / 2)
             legend[dtype] = axes.barh(places, ratios, thickness, color=_COLOURS[index % len(_COLOURS)])
-            axes.bar_label(legend[dtype], [f"{ratio:.1f}" for ratio in ratios], padding=2, fontsize=7)
+            labels = [f"{ratio:.{2 if ratio < 2 else 1}f}" for ratio in ratios]  # a narrow loss must not read as 1.0
+            axes.bar_label(legend[dtype], labels, padding=2, fontsize=7)
         axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
         axes.xaxis.set_major_formatter("{x:g}x")
         axes.set_title(mode, fontsize=11)

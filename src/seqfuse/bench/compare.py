@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqfuse.bench import machine, timing
+from seqfuse.bench import ceiling, machine, timing
 from seqfuse.bench.record import Measurement, Refused
 
 Call = Callable[[], object]
@@ -113,6 +113,7 @@ def compare(
         peak_bytes=peaks.get(""),
         peer_peak_bytes=peaks.get("torch"),
         flops=flops,
+        ceiling_tflops=ceiling.fma_tflops(torch.get_num_threads()) if device.type == "cpu" else None,
         others_ms=plain,
         others_replayed_ms=replayed,
         shape=dict(shape),

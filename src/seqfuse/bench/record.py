@@ -31,6 +31,7 @@ class Measurement:
     peak_bytes: int | None = None
     peer_peak_bytes: int | None = None
     flops: int | None = None
+    ceiling_tflops: float | None = None  # a CPU's measured limit in float32
     others_ms: dict[str, float] = dataclasses.field(default_factory=dict)  # further peers, plain
     others_replayed_ms: dict[str, float] = dataclasses.field(default_factory=dict)
     shape: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -62,6 +63,10 @@ class Measurement:
     def tflops(self) -> float | None:
         ms = self.replayed_ms or self.ms
         return self.flops / ms / 1e9 if self.flops and ms else None
+
+    @property
+    def percent_of_ceiling(self) -> float | None:
+        return 100 * self.tflops / self.ceiling_tflops if self.tflops and self.ceiling_tflops else None
 
 
 def geometric_mean(ratios: Iterable[float | None]) -> float | None:

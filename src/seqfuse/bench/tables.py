@@ -69,9 +69,10 @@ def _columns(rows: Sequence[Measurement]) -> list[Column]:
         *(column for name in others for column in _other(name)),
         _ratio("to the\nfastest", lambda row: row.fastest_peer_ratio),
         Column("TFLOP/s", lambda row: figure(row.tflops)),
+        Column("of FMA\npeak", lambda row: f"{row.percent_of_ceiling:.0f}%" if row.percent_of_ceiling else ""),
         Column("peak\nMiB", lambda row: _mebibytes(row.peak_bytes)),
         Column("torch\nMiB", lambda row: _mebibytes(row.peer_peak_bytes)),
-        _ratio("share", lambda row: row.memory_ratio),
+        _ratio("memory\nshare", lambda row: row.memory_ratio),
         Column("error", lambda row: f"{row.error:.1e}"),
         Column("torch\nerror", lambda row: "" if row.peer_error is None else f"{row.peer_error:.1e}"),
     ]
