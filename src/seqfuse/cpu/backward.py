@@ -9,7 +9,20 @@ from seqfuse.cpu.crew import Crew, jobs
 from seqfuse.cpu.language import Value, Variable, loop, vector, when
 from seqfuse.cpu.memory import Matrix, Pointer, Span
 from seqfuse.cpu.product import Strips, multiply
-from seqfuse.cpu.sweep import Chunk, Group, Layout, Step, Sweep, apply, carve, groups, padded, rows_of, tape_rows
+from seqfuse.cpu.sweep import (
+    Buffer,
+    Chunk,
+    Group,
+    Layout,
+    Step,
+    Sweep,
+    apply,
+    carve,
+    groups,
+    padded,
+    rows_of,
+    tape_rows,
+)
 
 
 class Job(NamedTuple):
@@ -29,24 +42,25 @@ class Job(NamedTuple):
 
 def layout(cell: Equations, sweep: Sweep, projected: bool) -> Layout:
     return {
-        "vector": (cell.vectors, 1, sweep.hidden_size),
-        "mask": (1, sweep.group, sweep.h_size),
+        "vector": Buffer(cell.vectors, 1, sweep.hidden_size),
+        "mask": Buffer(1, sweep.group, sweep.h_size),
         # For one row at a time.
-        "state": (cell.states, 1, sweep.hidden_size),
-        "output": (1, 1, sweep.h_size),
+        "h": Buffer(1, 1, sweep.h_size),
+        "state": Buffer(cell.states - 1, 1, sweep.hidden_size),
+        "output": Buffer(1, 1, sweep.h_size),
         # The gradient of the state, and the part of h's that comes through `weight_hh`.
-        "grad h": (1, sweep.group, sweep.h_size),
-        "grad state": (cell.states - 1, sweep.group, sweep.hidden_size),
-        "through": (1, sweep.group, sweep.h_size),
+        "grad h": Buffer(1, sweep.group, sweep.h_size),
+        "grad state": Buffer(cell.states - 1, sweep.group, sweep.hidden_size),
+        "through": Buffer(1, sweep.group, sweep.h_size),
         # A chunk's gradients, which replace the slots; and what the weights multiplied.
-        "slot": (cell.slots, sweep.chunk, sweep.hidden_size),
-        "grad vector": (cell.vectors, sweep.chunk, sweep.hidden_size),
-        "input": (1, sweep.chunk, sweep.input_size),
-        "operand": (1, sweep.chunk, sweep.h_size),
+        "slot": Buffer(cell.slots, sweep.chunk, sweep.hidden_size, shared=True),
+        "grad vector": Buffer(cell.vectors, sweep.chunk, sweep.hidden_size),
+        "input": Buffer(1, sweep.chunk, sweep.input_size, shared=True),
+        "operand": Buffer(1, sweep.chunk, sweep.h_size, shared=True),
         # h before its projection, and the gradients after and before it.
-        "wide h": (projected, sweep.chunk, sweep.hidden_size),
-        "grad projected": (projected, sweep.chunk, sweep.h_size),
-        "grad wide h": (projected, sweep.group, sweep.hidden_size),
+        "wide h": Buffer(projected, sweep.chunk, sweep.hidden_size, shared=True),
+        "grad projected": Buffer(projected, sweep.chunk, sweep.h_size, shared=True),
+        "grad wide h": Buffer(projected, sweep.group, sweep.hidden_size),
     }
 
 
@@ -76,7 +90,7 @@ class _Backward:
         self.job, self.crew, self.cell, self.projected = job, crew, cell, projected
         self.dtype, self.state_dtype = dtype, state_dtype
         self.sweep = sweep = Sweep(*job.sweep)
-        self.scratch = scratch = carve(sweep, layout(cell, sweep, projected))
+        self.scratch = scratch = carve(sweep, layout(cell, sweep, projected), crew)
         self.slots, self.grads = scratch["slot"], scratch["grad h"] + scratch["grad state"]
         self.hidden_slots = [self.slots[cell.hidden_slot(gate)] for gate in range(cell.gates)]
         self.units, self.h_units = crew.share(sweep.hidden_size), crew.share(sweep.h_size)
@@ -131,7 +145,7 @@ class _Backward:
         program = Program({**cell.backward.outputs, "h": cell.forward.outputs["state"][:1]})
         for member in loop(step.running):
             row = step.row + member
-            slots, states = rows_of(self.slots, row), rows_of(scratch["state"], 0)
+            slots, states = rows_of(self.slots, row), rows_of(scratch["h"] + scratch["state"], 0)
             saved_slots, saved_states = tape_rows(self.sweep, cell, self.dtype, group.position(step, member))
             for span, own, saved in zip(
                 [self.units] * cell.slots + self.spans, slots + states, saved_slots + saved_states

@@ -9,7 +9,7 @@ from seqfuse.cpu.crew import Crew, jobs
 from seqfuse.cpu.language import Value, either, loop, when
 from seqfuse.cpu.memory import Matrix, Pointer, Span
 from seqfuse.cpu.product import Strips, multiply
-from seqfuse.cpu.sweep import Chunk, Group, Layout, Step, Sweep, apply, carve, groups, rows_of, tape_rows
+from seqfuse.cpu.sweep import Buffer, Chunk, Group, Layout, Step, Sweep, apply, carve, groups, rows_of, tape_rows
 
 
 class Job(NamedTuple):
@@ -26,17 +26,17 @@ class Job(NamedTuple):
 
 def layout(cell: Equations, sweep: Sweep, projected: bool) -> Layout:
     return {
-        "bias": (2 * cell.gates, 1, sweep.hidden_size),
-        "vector": (cell.vectors, 1, sweep.hidden_size),
-        "input": (1, sweep.chunk, sweep.input_size),
-        "slot": (cell.slots, sweep.chunk, sweep.hidden_size),
-        "h": (1, sweep.group, sweep.h_size),
-        "state": (cell.states - 1, sweep.group, sweep.hidden_size),
-        "mask": (1, sweep.group, sweep.h_size),
+        "bias": Buffer(2 * cell.gates, 1, sweep.hidden_size),
+        "vector": Buffer(cell.vectors, 1, sweep.hidden_size),
+        "input": Buffer(1, sweep.chunk, sweep.input_size, shared=True),
+        "slot": Buffer(cell.slots, sweep.chunk, sweep.hidden_size),
+        "h": Buffer(1, sweep.group, sweep.h_size),
+        "state": Buffer(cell.states - 1, sweep.group, sweep.hidden_size),
+        "mask": Buffer(1, sweep.group, sweep.h_size),
         # What `weight_hh` multiplies. Odd and even steps have their own, so that one barrier a step is enough.
-        "operand": (1, 2 * sweep.group, sweep.h_size),
+        "operand": Buffer(1, 2 * sweep.group, sweep.h_size, shared=True),
         # What a step's second product multiplies.
-        "second": (int(projected or cell.late > 0), sweep.group, sweep.hidden_size),
+        "second": Buffer(int(projected or cell.late > 0), sweep.group, sweep.hidden_size, shared=True),
     }
 
 
@@ -66,7 +66,7 @@ class _Forward:
         self.job, self.crew, self.cell, self.projected = job, crew, cell, projected
         self.dtype, self.state_dtype = dtype, state_dtype
         self.sweep = sweep = Sweep(*job.sweep)
-        self.scratch = scratch = carve(sweep, layout(cell, sweep, projected))
+        self.scratch = scratch = carve(sweep, layout(cell, sweep, projected), crew)
         self.slots, self.states = scratch["slot"], scratch["h"] + scratch["state"]
         self.units, self.h_units = crew.share(sweep.hidden_size), crew.share(sweep.h_size)
         self.spans = [self.h_units] + [self.units] * (cell.states - 1)

@@ -60,13 +60,10 @@ class CpuPlan(NamedTuple):
         return sum(schedule(self.problem, self.cpu, 1, 1, back).cycles for back in passes) / _CYCLES_PER_MICROSECOND
 
     def _matrices(self, layer: Layer, input: bool = True) -> list[tuple[Tensor | None, int]]:
-        """For each direction ih, hh and hr, with their numbers of gates."""
-        gates = self.problem.cell.gates
-        return [
-            matrix
-            for own in layer.weights
-            for matrix in ((own.ih if input else None, gates), (own.hh, gates), (own.hr, 1))
-        ]
+        """Each direction's ih, then each one's hh, then hr, with their numbers of gates."""
+        gates, weights = self.problem.cell.gates, layer.weights
+        ih = [(own.ih if input else None, gates) for own in weights]
+        return ih + [(own.hh, gates) for own in weights] + [(own.hr, 1) for own in weights]
 
     def _sweeps(
         self, module: ModuleType, layer: Layer, way: Schedule, multiply: int, weights: list[int], alive: list[Any]
@@ -87,10 +84,10 @@ class CpuPlan(NamedTuple):
                     *(address(order), address(layer.lengths), address(layer.reset)),
                     _of_direction(layer.recurrent_mask, direction),
                     *(address(layer.input), _of_direction(layer.tape, direction), 0),
-                    *(multiply, *weights[3 * direction : 3 * direction + 3]),
+                    *(multiply, *weights[direction :: problem.directions]),
                 )
                 if scratch is None:
-                    room = scratch_size(module.layout(problem.cell, sweep, problem.proj_size > 0))
+                    room = scratch_size(module.layout(problem.cell, sweep, problem.proj_size > 0), way.crew)
                     scratch = pages.floats(problem.directions * way.shares * room)
                     alive += order, scratch
                 yield direction, sweep._replace(scratch=address(scratch, (direction * way.shares + share) * room))
@@ -105,7 +102,7 @@ class CpuPlan(NamedTuple):
         problem, cpu, matrices = self.problem, self.cpu, self._matrices(layer)
         way, states = schedule(problem, cpu, layer.input.shape[0], pool.available()), problem.cell.states
         if way.packs or packing.is_constant(layer.weights[0].hh):
-            weights, alive = packing.pack(matrices, cpu, way.threads)
+            weights, alive = packing.pack(matrices, cpu, way.threads, way.readers)
             multiply, weight_layout = compiled(product.tiled, cpu), (padded(problem.hidden_size), 4)
         else:
             weights, alive = [address(matrix) for matrix, _ in matrices], []
@@ -125,7 +122,7 @@ class CpuPlan(NamedTuple):
         problem, cpu, cell = self.problem, self.cpu, self.problem.cell
         way = schedule(problem, cpu, layer.input.shape[0], pool.available(), backward=True)
         matrices = self._matrices(layer, input=gradients.input is not None)
-        weights, alive = packing.pack(matrices, cpu, way.threads, backward=True)
+        weights, alive = packing.pack(matrices, cpu, way.threads, way.readers, backward=True)
         totals = [_Totals(problem, wanted, way.shares) for wanted in gradients.weights]
         # Directions run at once, so each needs its own gradient of the input.
         inputs = [gradients.input]

@@ -67,7 +67,9 @@ class Packed(NamedTuple):
     memory: list[Tensor]  # what keeps them valid
 
 
-def pack(weights: Sequence[tuple[Tensor | None, int]], cpu: Target, threads: int, backward: bool = False) -> Packed:
+def pack(
+    weights: Sequence[tuple[Tensor | None, int]], cpu: Target, threads: int, crew: int, backward: bool = False
+) -> Packed:
     """Each weight comes with its number of gates, and all have one dtype. The address of None is 0."""
     addresses, memory, waiting, size = [0] * len(weights), [], {}, 0
     for index, (weight, gates) in enumerate(weights):
@@ -85,7 +87,7 @@ def pack(weights: Sequence[tuple[Tensor | None, int]], cpu: Target, threads: int
         for index, job in waiting.items():
             addresses[index] = pool.address(memory[-1], job.packed)
         code = compiled(kernel, cpu, dtype=dtype, backward=backward)
-        pool.run(code, [job._replace(packed=addresses[index]) for index, job in waiting.items()], threads, threads)
+        pool.run(code, [job._replace(packed=addresses[index]) for index, job in waiting.items()], threads, crew)
     return Packed(addresses, memory)
 
 
@@ -95,4 +97,4 @@ def pack_once(weight: Tensor, gates: int) -> None:
         raise ValueError(f"expected a contiguous CPU matrix of {gates} gates, got {weight.shape} on {weight.device}")
     cpu = target.host()
     if weight.numel() and not target.objection(cpu, weight.dtype):
-        _constants[weight] = {(gates, cpu.lanes): pack([(weight, gates)], cpu, 1).memory[0]}
+        _constants[weight] = {(gates, cpu.lanes): pack([(weight, gates)], cpu, 1, 1).memory[0]}

@@ -27,11 +27,10 @@ from seqfuse.cpu.language import (
     while_,
 )
 from seqfuse.cpu.memory import Matrix, Pointer
-from seqfuse.cpu.target import LINE, TILE_ROWS
+from seqfuse.cpu.target import TILE_ROWS
 
 _DEPTH = 256  # summed in one go: a longer run would lose digits, and its part of `b` would leave the cache
 _CHAINS = 8  # independent sums that hide the latency of an FMA
-_AHEAD = 12  # rows of `b` between a prefetch and its use
 
 
 class Strips(NamedTuple):
@@ -88,15 +87,12 @@ def _moved(start: Matrix, row: Integer, column: Integer) -> Matrix:
 @subroutine
 def _tile(*arguments: Value, rows: int, vectors: int) -> None:
     out_at, out_stride, start_at, start_stride, a_at, a_stride, a_step, b_at, strip, step, columns, depth = arguments
-    a, b, lanes = Matrix(Pointer(a_at), a_stride), Matrix(Pointer(b_at), strip), current.target.lanes
+    a, b = Matrix(Pointer(a_at), a_stride), Matrix(Pointer(b_at), strip)
     chains = max(_CHAINS // (rows * vectors), 1)
     sums = [[[Variable(vector(0.0)) for _ in range(chains)] for _ in range(vectors)] for _ in range(rows)]
 
     def add(k: Value, chain: int) -> None:
         weights = [b.row(index)[k * step] for index in range(vectors)]
-        if lanes == LINE:
-            for index in range(vectors):
-                (b.row(index) + (k + _AHEAD) * step).prefetch()
         for row in range(rows):
             factor = a.row(row).item(k * a_step)
             for weight, totals in zip(weights, sums[row]):

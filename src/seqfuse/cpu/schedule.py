@@ -10,10 +10,12 @@ from seqfuse.cpu.target import LINE, Target
 _WAKING = 15_000  # starting and joining the threads
 _BARRIER = 1_000
 _CELL = 80  # the element-wise work on one vector of units
-_LINE_FROM = {"own cache": 2.2, "shared cache": 3.6}  # one cache line of weights
-_SHARED_LINE = 12  # one cache line that another thread has just written
+_OWN_LINE, _FAR_LINE = 2.4, 3.6  # a cache line of weights, from the core's own cache and from beyond
+_FRESH_LINE = 12  # one that another thread has just written
+_STRAGGLING = 1.05  # a factor: at every step, a crew waits for its slowest member
 
 _GROUP = 48  # more sequences would use the weights no better, and only push them out of the cache
+_CHUNK = 96  # rows; twice that backward, where each chunk also reads and writes the weights' gradients
 _DIRECT_ROWS = 8  # up to here, packing would cost more than it saves
 
 
@@ -26,22 +28,26 @@ class Schedule(NamedTuple):
     packs: bool
     cycles: float
 
+    @property
+    def readers(self) -> int:
+        """Threads that use one direction's weights. If the same ones pack them, they find them in their caches."""
+        return min(self.crew * self.shares, self.threads)
+
 
 def _step_cycles(problem: Problem, cpu: Target, crew: int, rows: int, backward: bool) -> float:
-    """One step of one job."""
-    h_size, units = problem.state_sizes[0], ceil_div(ceil_div(problem.hidden_size, LINE), crew) * LINE
-    recurrent, input = (
-        units * (problem.cell.gates * h_size + problem.proj_size),
-        units * problem.cell.gates * problem.input_size,
-    )
-    loads = recurrent / LINE * _LINE_FROM["own cache" if 4 * recurrent <= 0.8 * cpu.cache else "shared cache"]
-    # Loads and arithmetic overlap, but not perfectly.
+    """One step of one job, for the thread with the most units."""
+    gates, h_size = problem.cell.gates, problem.state_sizes[0]
+    units = ceil_div(ceil_div(problem.hidden_size, LINE), crew) * LINE
+    recurrent, input = units * (gates * h_size + problem.proj_size), units * gates * problem.input_size
+    kept = min(recurrent, 0.8 * cpu.cache / 4)
+    loads = (kept * _OWN_LINE + (recurrent - kept) * _FAR_LINE) / LINE
     arithmetic = rows * recurrent / cpu.lanes
-    cycles = max(loads, arithmetic) + 0.2 * min(loads, arithmetic) + rows * (input + _CELL * units) / cpu.lanes
-    if crew > 1:
-        shared = problem.cell.gates * problem.hidden_size if backward else h_size
-        cycles += _BARRIER + _SHARED_LINE * rows * (shared + problem.input_size) / LINE * (crew - 1) / crew
-    return cycles + (rows * (recurrent + input) / cpu.lanes if backward else 0)
+    cycles = max(loads, arithmetic) + 0.2 * min(loads, arithmetic)  # they overlap, but not perfectly
+    cycles += rows * (input + _CELL * units + backward * (recurrent + input)) / cpu.lanes
+    if crew == 1:
+        return cycles
+    exchanged = rows * ((gates * problem.hidden_size if backward else h_size) + problem.input_size) / LINE
+    return _STRAGGLING * cycles + _BARRIER + _FRESH_LINE * exchanged * (crew - 1) / crew
 
 
 def _divide(problem: Problem, cpu: Target, steps: int, threads: int, crew: int, backward: bool) -> Schedule:
@@ -55,7 +61,7 @@ def _divide(problem: Problem, cpu: Target, steps: int, threads: int, crew: int, 
     if backward and shares > 1:  # each job has gradients of its own, to clear and to add up
         cycles += jobs * weights / threads
     threads = min(crews, jobs) * crew
-    wanted = 192 if backward or 4 * weights > crew * cpu.cache // 2 else 48
+    wanted = _CHUNK * (2 if backward else 1)
     chunk = min(max(wanted // group, 1), steps) * group
     packs = backward or steps * problem.batch > _DIRECT_ROWS
     return Schedule(threads, crew, shares, group, chunk, packs, cycles + _WAKING * (threads > 1))

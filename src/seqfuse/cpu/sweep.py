@@ -13,6 +13,7 @@ import torch
 
 from seqfuse.core.graph import Equations, Program
 from seqfuse.cpu import maths
+from seqfuse.cpu.crew import Crew
 from seqfuse.cpu.language import Integer, Value, Variable, at_least, at_most, loop, when, where
 from seqfuse.cpu.memory import Matrix, Pointer, Span
 from seqfuse.cpu.target import LINE
@@ -46,8 +47,16 @@ class Sweep(NamedTuple):
     hr: Any
 
 
-# For each name: how many matrices, their rows, and their columns.
-Layout = Mapping[str, tuple[int, Any, Any]]
+class Buffer(NamedTuple):
+    """`number` float32 matrices of scratch."""
+
+    number: int
+    rows: Any
+    columns: Any
+    shared: bool = False  # does a thread read more than its own span of a row?
+
+
+Layout = Mapping[str, Buffer]
 
 
 def padded(columns: Any) -> Any:
@@ -59,18 +68,28 @@ def _stride(columns: Any) -> Any:
     return padded(columns) | LINE
 
 
-def scratch_size(layout: Layout) -> int:
-    return sum(count * (rows * _stride(columns) + LINE) for count, rows, columns in layout.values())
+def _room(buffer: Buffer, crew: Any) -> Any:
+    """For one matrix."""
+    return buffer.rows * (padded(buffer.columns) + LINE * (1 if buffer.shared else crew)) + LINE
 
 
-def carve(sweep: Sweep, layout: Layout) -> dict[str, list[Matrix]]:
-    """Rows are padded to whole vectors. The padding holds anything, and never reaches a sum or a tensor."""
+def scratch_size(layout: Layout, crew: int) -> int:
+    return sum(buffer.number * _room(buffer, crew) for buffer in layout.values())
+
+
+def carve(sweep: Sweep, layout: Layout, crew: Crew) -> dict[str, list[Matrix]]:
+    """Rows are padded to whole vectors. The padding holds anything, and never reaches a sum or a tensor.
+
+    Of a matrix that is not shared, each thread has only its span, stored apart from the others': else its prefetcher
+    would run on into their lines, and take them away.
+    """
     free, scratch = Pointer(sweep.scratch), dict[str, list[Matrix]]()
-    for name, (count, rows, columns) in layout.items():
-        scratch[name], stride = [], _stride(columns)
-        for _ in range(count):
-            scratch[name].append(Matrix(free, stride))
-            free += rows * stride + LINE
+    for name, buffer in layout.items():
+        scratch[name], span = [], crew.share(buffer.columns)
+        offset = 0 if buffer.shared else buffer.rows * (span.first + crew.rank * LINE) - span.first
+        for _ in range(buffer.number):
+            scratch[name].append(Matrix(free + offset, _stride(buffer.columns if buffer.shared else span.size)))
+            free += _room(buffer, crew.size)
     return scratch
 
 

@@ -1,0 +1,67 @@
+"""Compiling for machines other than this one."""
+
+import re
+
+import pytest
+import torch
+from support.cells import EVERY_OPERATION
+
+from seqfuse.cells import GRU, trace
+from seqfuse.cpu import backward, forward, gates, packing, product, target
+from seqfuse.cpu.language import source
+from seqfuse.jit import llvm
+from seqfuse.jit.llvm import Machine
+
+X86 = "x86_64-unknown-linux-gnu"
+MACHINES = {
+    "avx512": (Machine(X86, "skylake-avx512", "+avx,+avx512f,+f16c"), r"vfmadd\w+\t.*zmm"),
+    "avx2": (Machine(X86, "haswell", "+avx,+avx2,+f16c"), r"vfmadd\w+\t.*ymm"),
+    "neon": (Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), r"fmla\tv\d+\.4s"),
+}
+
+
+def assembly(name, kernel, **options):
+    machine = MACHINES[name][0]
+    return llvm.assembly(source(kernel, target.target_for(machine), **options), machine)
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_the_full_tile_stays_in_registers(name):
+    machine, fma = MACHINES[name]
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t\S+\t\1$", assembly(name, product.tiled), re.MULTILINE)
+    count = target.TILE_ROWS * target.target_for(machine).tile_vectors
+    (body,) = [body for _, body in loops if len(re.findall(fma, body)) == count]
+    assert not re.search(r"%rsp|\[sp", body)
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_kernels_compile_to_vector_code_that_calls_no_library(name):
+    cell, dtypes = trace(EVERY_OPERATION), (torch.float16, torch.float32)
+    layer = {"cell": cell, "dtype": dtypes[0], "state_dtype": dtypes[1], "projected": False}
+    form = gates.Form(trace(GRU), *dtypes, True, True, True, True)
+    texts = [
+        *(assembly(name, module.kernel, **layer) for module in (forward, backward)),
+        *(assembly(name, kernel, form=form) for kernel in (gates.forward, gates.backward)),
+        assembly(name, product.direct, dtypes=dtypes[::-1]),
+    ]
+    assert all(re.search(MACHINES[name][1], text) for text in texts)
+    for text in [*texts, assembly(name, packing.kernel, dtype=torch.bfloat16, backward=False)]:
+        # Any other name would have to be found in the process, where it may be missing.
+        known = {"kernel", "memset", "memcpy", "memmove", *re.findall(r"^([\w.]+):", text, re.MULTILINE)}
+        assert set(re.findall(r"(?:movabsq\t\$|bl\t|callq\t|:abs_g0_nc:)([A-Za-z_][\w.]*)", text)) <= known
+
+
+def test_the_cache_tells_machines_apart(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_CACHE_DIR", str(tmp_path))
+    host, text = llvm.host(), "define void @nothing() { ret void }"
+    fewer = host._replace(features=host.features + ",-aes")
+    for machine in (host, host, fewer):
+        assert llvm.load(text, "nothing", machine)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_machines_without_kernels_are_declined():
+    old = target.target_for(Machine(X86, "nehalem", "+sse4.2"))
+    assert not target.objection(old, torch.bfloat16)
+    assert "float16" in target.objection(old, torch.float16)
+    assert "riscv64" in target.objection(target.target_for(Machine("riscv64-linux-gnu", "", "")), torch.float32)
