@@ -7,7 +7,7 @@ import torch
 from support.cells import EVERY_OPERATION
 
 from seqfuse.cells import GRU, trace
-from seqfuse.cpu import backward, forward, gates, packing, product, target
+from seqfuse.cpu import backward, forward, gates, packing, product, sweep, target
 from seqfuse.cpu.language import source
 from seqfuse.jit import llvm
 from seqfuse.jit.llvm import Machine
@@ -37,10 +37,10 @@ def test_the_full_tile_stays_in_registers(name):
 @pytest.mark.parametrize("name", MACHINES)
 def test_kernels_compile_to_vector_code_that_calls_no_library(name):
     cell, dtypes = trace(EVERY_OPERATION), (torch.float16, torch.float32)
-    layer = {"cell": cell, "dtype": dtypes[0], "state_dtype": dtypes[1], "projected": False}
+    layer = sweep.Form(cell, *dtypes, projected=False)
     form = gates.Form(trace(GRU), *dtypes, True, True, True, True)
     texts = [
-        *(assembly(name, module.kernel, **layer) for module in (forward, backward)),
+        *(assembly(name, module.kernel, form=layer) for module in (forward, backward)),
         *(assembly(name, kernel, form=form) for kernel in (gates.forward, gates.backward)),
         assembly(name, product.direct, dtypes=dtypes[::-1]),
     ]

@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import torch
-
-from seqfuse.core.graph import Equations, Program
+from seqfuse.core.graph import Program
 from seqfuse.cpu.crew import Crew, jobs
 from seqfuse.cpu.language import Value, Variable, loop, vector, when
 from seqfuse.cpu.memory import Matrix, Pointer, Span
@@ -12,16 +10,17 @@ from seqfuse.cpu.product import Strips, multiply
 from seqfuse.cpu.sweep import (
     Buffer,
     Chunk,
+    Form,
     Group,
     Layout,
+    Pass,
     Step,
     Sweep,
     apply,
-    carve,
     groups,
     padded,
     rows_of,
-    tape_rows,
+    tuples,
 )
 
 
@@ -40,7 +39,8 @@ class Job(NamedTuple):
     vectors: Any
 
 
-def layout(cell: Equations, sweep: Sweep, projected: bool) -> Layout:
+def layout(form: Form, sweep: Sweep) -> Layout:
+    cell, projected = form.cell, form.projected
     return {
         "vector": Buffer(cell.vectors, 1, sweep.hidden_size),
         "mask": Buffer(1, sweep.group, sweep.h_size),
@@ -64,13 +64,12 @@ def layout(cell: Equations, sweep: Sweep, projected: bool) -> Layout:
     }
 
 
-def kernel(arguments: Value, *, cell: Equations, dtype: torch.dtype, state_dtype: torch.dtype, projected: bool) -> None:
-    tuples = {"sweep": len(Sweep._fields), "initial": cell.states, "final": cell.states, "vectors": cell.vectors}
-    for job, crew in jobs(arguments, Job, **tuples):
-        layer = _Backward(job, crew, cell, dtype, state_dtype, projected)
-        layer.load_constants()
+def kernel(arguments: Value, *, form: Form) -> None:
+    for job, crew in jobs(arguments, Job, **tuples(form.cell)):
+        layer = _Backward(form, job, crew)
+        layer.load_vectors()
         for group in groups(layer.sweep, backward=True):
-            layer.load_final(group)
+            layer.load_group(group, layer.grads, job.final, [0.0] * form.cell.states)
             for chunk in group.chunks():
                 for step in chunk.steps():
                     layer.add_output(group, step)
@@ -80,40 +79,16 @@ def kernel(arguments: Value, *, cell: Equations, dtype: torch.dtype, state_dtype
                 layer.add_to_weights(chunk)
                 layer.store_input(chunk)
                 crew.wait()
-            layer.store_initial(group)
+            with when(job.initial[0]):
+                layer.store_group(group, layer.grads, job.initial)
 
 
-class _Backward:
-    def __init__(
-        self, job: Job, crew: Crew, cell: Equations, dtype: torch.dtype, state_dtype: torch.dtype, projected: bool
-    ) -> None:
-        self.job, self.crew, self.cell, self.projected = job, crew, cell, projected
-        self.dtype, self.state_dtype = dtype, state_dtype
-        self.sweep = sweep = Sweep(*job.sweep)
-        self.scratch = scratch = carve(sweep, layout(cell, sweep, projected), crew)
+class _Backward(Pass):
+    def __init__(self, form: Form, job: Job, crew: Crew) -> None:
+        super().__init__(form, job, crew, layout)
+        scratch, cell = self.scratch, self.cell
         self.slots, self.grads = scratch["slot"], scratch["grad h"] + scratch["grad state"]
         self.hidden_slots = [self.slots[cell.hidden_slot(gate)] for gate in range(cell.gates)]
-        self.units, self.h_units = crew.share(sweep.hidden_size), crew.share(sweep.h_size)
-        self.features = crew.share(sweep.input_size)
-        self.spans = [self.h_units] + [self.units] * (cell.states - 1)
-        self.sizes = [sweep.h_size] + [sweep.hidden_size] * (cell.states - 1)
-
-    def load_constants(self) -> None:
-        for row, given in zip(rows_of(self.scratch["vector"], 0), self.job.vectors):
-            self.units.copy(row, Pointer(given, self.dtype))
-
-    def load_final(self, group: Group) -> None:
-        for member, sequence in group.members():
-            for span, size, grad, final in zip(self.spans, self.sizes, self.grads, self.job.final):
-                span.copy_or_fill(grad.row(member), Pointer(final, self.state_dtype), sequence * size, 0.0)
-            mask = self.scratch["mask"][0].row(member)
-            self.h_units.copy_or_fill(mask, Pointer(self.sweep.mask), sequence * self.sweep.h_size, 1.0)
-
-    def store_initial(self, group: Group) -> None:
-        with when(self.job.initial[0]):
-            for member, sequence in group.members():
-                for span, size, grad, initial in zip(self.spans, self.sizes, self.grads, self.job.initial):
-                    span.copy(Pointer(initial, self.state_dtype) + sequence * size, grad.row(member))
 
     def _pull(self, out: Matrix, span: Span, grads: list[Matrix], weight: Value, *shape: Value) -> None:
         """`span` of the gradient of what a weight multiplied, from its gates'. `shape` is rows, columns and depth."""
@@ -146,10 +121,7 @@ class _Backward:
         for member in loop(step.running):
             row = step.row + member
             slots, states = rows_of(self.slots, row), rows_of(scratch["h"] + scratch["state"], 0)
-            saved_slots, saved_states = tape_rows(self.sweep, cell, self.dtype, group.position(step, member))
-            for span, own, saved in zip(
-                [self.units] * cell.slots + self.spans, slots + states, saved_slots + saved_states
-            ):
+            for (span, saved), own in zip(self.tape(group.position(step, member)), slots + states):
                 span.copy(own, saved)
             operand, mask = scratch["operand"][0].row(row), scratch["mask"][0].row(member)
             for unit in self.h_units.vectors():
@@ -184,12 +156,10 @@ class _Backward:
 
     def add_to_weights(self, chunk: Chunk) -> None:
         job, sweep, scratch, rows = self.job, self.sweep, self.scratch, chunk.size()
-        (input,), (operand,), size = scratch["input"], scratch["operand"], sweep.hidden_size
+        (operand,), size = scratch["operand"], sweep.hidden_size
         with when(job.ih):
-            for row, position in chunk.rows():
-                self.features.copy(input.row(row), Pointer(sweep.input, self.dtype) + position * sweep.input_size)
-            self.crew.wait()
-        self._add_to_weight(job.ih, self.units, self.slots[: self.cell.gates], input, size, sweep.input_size, rows)
+            input, gates = self.gather_input(chunk), self.slots[: self.cell.gates]
+            self._add_to_weight(job.ih, self.units, gates, input, size, sweep.input_size, rows)
         self._add_to_weight(job.hh, self.units, self.hidden_slots, operand, size, sweep.h_size, rows)
         if self.projected:
             grads, (wide,) = scratch["grad projected"], scratch["wide h"]

@@ -2,14 +2,24 @@
 
 from typing import Any, NamedTuple
 
-import torch
-
-from seqfuse.core.graph import Equations
 from seqfuse.cpu.crew import Crew, jobs
 from seqfuse.cpu.language import Value, either, loop, when
 from seqfuse.cpu.memory import Matrix, Pointer, Span
 from seqfuse.cpu.product import Strips, multiply
-from seqfuse.cpu.sweep import Buffer, Chunk, Group, Layout, Step, Sweep, apply, carve, groups, rows_of, tape_rows
+from seqfuse.cpu.sweep import (
+    Buffer,
+    Chunk,
+    Form,
+    Group,
+    Layout,
+    Pass,
+    Step,
+    Sweep,
+    apply,
+    groups,
+    rows_of,
+    tuples,
+)
 
 
 class Job(NamedTuple):
@@ -24,7 +34,8 @@ class Job(NamedTuple):
     vectors: Any
 
 
-def layout(cell: Equations, sweep: Sweep, projected: bool) -> Layout:
+def layout(form: Form, sweep: Sweep) -> Layout:
+    cell, projected = form.cell, form.projected
     return {
         "bias": Buffer(2 * cell.gates, 1, sweep.hidden_size),
         "vector": Buffer(cell.vectors, 1, sweep.hidden_size),
@@ -40,13 +51,13 @@ def layout(cell: Equations, sweep: Sweep, projected: bool) -> Layout:
     }
 
 
-def kernel(arguments: Value, *, cell: Equations, dtype: torch.dtype, state_dtype: torch.dtype, projected: bool) -> None:
-    tuples = {"sweep": len(Sweep._fields), "initial": cell.states, "final": cell.states, "vectors": cell.vectors}
-    for job, crew in jobs(arguments, Job, **tuples):
-        layer = _Forward(job, crew, cell, dtype, state_dtype, projected)
-        layer.load_constants()
+def kernel(arguments: Value, *, form: Form) -> None:
+    for job, crew in jobs(arguments, Job, **tuples(form.cell)):
+        layer = _Forward(form, job, crew)
+        layer.load_vectors()
+        layer.load_biases()
         for group in groups(layer.sweep):
-            layer.load_state(group)
+            layer.load_group(group, layer.states, job.initial, form.cell.initial)
             for chunk in group.chunks():
                 layer.multiply_input(chunk)
                 for step in chunk.steps():
@@ -56,23 +67,16 @@ def kernel(arguments: Value, *, cell: Equations, dtype: torch.dtype, state_dtype
                     layer.record(group, step)
                     layer.advance(step)
                     layer.emit(group, step)
-            layer.store_state(group)
+            layer.store_group(group, layer.states, job.final)
 
 
-class _Forward:
-    def __init__(
-        self, job: Job, crew: Crew, cell: Equations, dtype: torch.dtype, state_dtype: torch.dtype, projected: bool
-    ) -> None:
-        self.job, self.crew, self.cell, self.projected = job, crew, cell, projected
-        self.dtype, self.state_dtype = dtype, state_dtype
-        self.sweep = sweep = Sweep(*job.sweep)
-        self.scratch = scratch = carve(sweep, layout(cell, sweep, projected), crew)
+class _Forward(Pass):
+    def __init__(self, form: Form, job: Job, crew: Crew) -> None:
+        super().__init__(form, job, crew, layout)
+        scratch = self.scratch
         self.slots, self.states = scratch["slot"], scratch["h"] + scratch["state"]
-        self.units, self.h_units = crew.share(sweep.hidden_size), crew.share(sweep.h_size)
-        self.spans = [self.h_units] + [self.units] * (cell.states - 1)
-        self.sizes = [sweep.h_size] + [sweep.hidden_size] * (cell.states - 1)
 
-    def load_constants(self) -> None:
+    def load_biases(self) -> None:
         cell, units, biases = self.cell, self.units, rows_of(self.scratch["bias"], 0)
         for gate, ih, hh in zip(range(cell.gates), biases, biases[cell.gates :]):
             units.copy_or_fill(ih, Pointer(self.job.bias_ih, self.dtype), gate * self.sweep.hidden_size, 0.0)
@@ -80,21 +84,6 @@ class _Forward:
             if gate not in cell.split:
                 for unit in units.vectors():
                     ih[unit] += hh[unit]
-        for row, vector in zip(rows_of(self.scratch["vector"], 0), self.job.vectors):
-            units.copy(row, Pointer(vector, self.dtype))
-
-    def load_state(self, group: Group) -> None:
-        for member, sequence in group.members():
-            for index, (span, size) in enumerate(zip(self.spans, self.sizes)):
-                given = Pointer(self.job.initial[index], self.state_dtype)
-                span.copy_or_fill(self.states[index].row(member), given, sequence * size, self.cell.initial[index])
-            mask = self.scratch["mask"][0].row(member)
-            self.h_units.copy_or_fill(mask, Pointer(self.sweep.mask), sequence * self.sweep.h_size, 1.0)
-
-    def store_state(self, group: Group) -> None:
-        for member, sequence in group.members():
-            for span, size, state, final in zip(self.spans, self.sizes, self.states, self.job.final):
-                span.copy(Pointer(final, self.state_dtype) + sequence * size, state.row(member))
 
     def _multiply(
         self, out: Matrix, start: Matrix | None, a: Matrix, weight: Value, gate: int, span: Span, *shape: Value
@@ -110,11 +99,7 @@ class _Forward:
         return Matrix(self.scratch["bias"][index].start, 0)
 
     def multiply_input(self, chunk: Chunk) -> None:
-        sweep, (input,), rows = self.sweep, self.scratch["input"], chunk.size()
-        features = self.crew.share(sweep.input_size)
-        for row, position in chunk.rows():
-            features.copy(input.row(row), Pointer(sweep.input, self.dtype) + position * sweep.input_size)
-        self.crew.wait()
+        sweep, input, rows = self.sweep, self.gather_input(chunk), chunk.size()
         for gate in range(self.cell.gates):
             self._multiply(
                 self.slots[gate], self._bias(gate), input, sweep.ih, gate, self.units, rows, sweep.input_size
@@ -160,11 +145,9 @@ class _Forward:
     def record(self, group: Group, step: Step) -> None:
         with when(self.sweep.tape):
             for member in loop(step.running):
-                slots, states = tape_rows(self.sweep, self.cell, self.dtype, group.position(step, member))
-                for saved, slot in zip(slots, self.slots):
-                    self.units.copy(saved, slot.row(step.row + member))
-                for saved, state, span in zip(states, self.states, self.spans):
-                    span.copy(saved, state.row(member))
+                rows = rows_of(self.slots, step.row + member) + rows_of(self.states, member)
+                for (span, saved), row in zip(self.tape(group.position(step, member)), rows):
+                    span.copy(saved, row)
 
     def advance(self, step: Step) -> None:
         sweep, second = self.sweep, self.scratch["second"]

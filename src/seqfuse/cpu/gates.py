@@ -8,7 +8,7 @@ import torch
 from seqfuse.core.graph import Equations
 from seqfuse.cpu import maths
 from seqfuse.cpu.crew import Crew, jobs
-from seqfuse.cpu.language import Value, Variable, at_most, current, either, loop, vector, when
+from seqfuse.cpu.language import Value, Variable, at_most, current, either, integer, loop, vector, when
 from seqfuse.cpu.memory import Matrix, Pointer
 from seqfuse.cpu.product import Strips, multiply
 
@@ -63,18 +63,18 @@ class _Place(NamedTuple):
 
     row: Value
     unit: Value
-    count: Value | None  # of lanes, at the end of a row
+    lanes: Value | None  # at the end of a row, how many are in it
     size: Value
 
     def _pointer(self, address: Value, dtype: torch.dtype, part: int, parts: int) -> Pointer:
         return Pointer(address, dtype) + ((self.row * parts + part) * self.size + self.unit)
 
     def load(self, address: Value, dtype: torch.dtype, part: int = 0, parts: int = 1) -> Value:
-        return self._pointer(address, dtype, part, parts).load(self.count)
+        return self._pointer(address, dtype, part, parts).load(self.lanes)
 
     def store(self, address: Value, dtype: torch.dtype, values: Sequence[Value]) -> None:
         for part, value in enumerate(values):
-            self._pointer(address, dtype, part, len(values)).store(value, self.count)
+            self._pointer(address, dtype, part, len(values)).store(value, self.lanes)
 
 
 def _places(rows: Iterator[Value], first: Value | int, last: Value, size: Value) -> Iterator[_Place]:
@@ -90,7 +90,7 @@ def _by_rows(job: Any, crew: Crew) -> Iterator[_Place]:
 
 
 def _advance(form: Form, job: ForwardJob, place: _Place, wx: list[Value], wh: list[Value]) -> None:
-    cell, first_row = form.cell, place._replace(row=0)
+    cell, first_row = form.cell, place._replace(row=integer(0))
     if form.bias_ih:
         wx = [value + first_row.load(job.bias_ih, form.dtype, gate) for gate, value in enumerate(wx)]
     if form.bias_hh:

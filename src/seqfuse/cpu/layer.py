@@ -14,7 +14,7 @@ from seqfuse.cpu import backward, forward, packing, pages, pool, product, target
 from seqfuse.cpu.language import compiled
 from seqfuse.cpu.pool import address
 from seqfuse.cpu.schedule import Schedule, schedule
-from seqfuse.cpu.sweep import Sweep, padded, scratch_size
+from seqfuse.cpu.sweep import Form, Sweep, padded, scratch_size
 from seqfuse.cpu.target import Target
 
 _CYCLES_PER_MICROSECOND = 3000
@@ -34,13 +34,13 @@ def plan(problem: Problem, gpu: Gpu | None = None) -> Plan:
     return CpuPlan(problem, cpu)
 
 
-def _of_direction(tensor: Tensor | None, direction: int) -> int:
-    """The address of `tensor[direction]`."""
-    return 0 if tensor is None else address(tensor, direction * (tensor.numel() // tensor.shape[0]))
+def _entry(tensor: Tensor | None, index: int) -> int:
+    """The address of `tensor[index]`."""
+    return 0 if tensor is None else address(tensor, index * (tensor.numel() // tensor.shape[0]))
 
 
 def _states(tensors: Sequence[Tensor | None] | None, count: int, direction: int) -> tuple[int, ...]:
-    return tuple(_of_direction(tensor, direction) for tensor in tensors) if tensors else (0,) * count
+    return tuple(_entry(tensor, direction) for tensor in tensors) if tensors else (0,) * count
 
 
 def _prepare(tensor: Tensor | None, layer: Layer) -> None:
@@ -59,6 +59,10 @@ class CpuPlan(NamedTuple):
         passes = (False, True) if self.problem.training else (False,)
         return sum(schedule(self.problem, self.cpu, 1, 1, back).cycles for back in passes) / _CYCLES_PER_MICROSECOND
 
+    @property
+    def _form(self) -> Form:
+        return Form(self.problem.cell, self.problem.dtype, self.problem.state_dtype, self.problem.proj_size > 0)
+
     def _matrices(self, layer: Layer, input: bool = True) -> list[tuple[Tensor | None, int]]:
         """Each direction's ih, then each one's hh, then hr, with their numbers of gates."""
         gates, weights = self.problem.cell.gates, layer.weights
@@ -67,8 +71,8 @@ class CpuPlan(NamedTuple):
 
     def _sweeps(
         self, module: ModuleType, layer: Layer, way: Schedule, multiply: int, weights: list[int], alive: list[Any]
-    ) -> Iterator[tuple[int, Sweep]]:
-        """Each job's direction and sweep. They point into tensors that are added to `alive`."""
+    ) -> Iterator[tuple[int, int, Sweep]]:
+        """Each job's direction, share and sweep. They point into tensors that are added to `alive`."""
         problem, order = self.problem, None
         bounds = [0, *accumulate(len(range(share, problem.batch, way.shares)) for share in range(way.shares))]
         if layer.lengths is not None:  # dealt out like cards, so that every job has long and short ones
@@ -82,21 +86,16 @@ class CpuPlan(NamedTuple):
                     *(layer.input.shape[0], problem.batch, *sizes, reverse),
                     *(bounds[share], bounds[share + 1], way.group, way.chunk),
                     *(address(order), address(layer.lengths), address(layer.reset)),
-                    _of_direction(layer.recurrent_mask, direction),
-                    *(address(layer.input), _of_direction(layer.tape, direction), 0),
+                    _entry(layer.recurrent_mask, direction),
+                    *(address(layer.input), _entry(layer.tape, direction), 0),
                     *(multiply, *weights[direction :: problem.directions]),
                 )
                 if scratch is None:
-                    room = scratch_size(module.layout(problem.cell, sweep, problem.proj_size > 0), way.crew)
+                    room = scratch_size(module.layout(self._form, sweep), way.crew)
                     scratch = pages.floats(problem.directions * way.shares * room)
                     alive += order, scratch
-                yield direction, sweep._replace(scratch=address(scratch, (direction * way.shares + share) * room))
-
-    def _run(self, module: ModuleType, jobs: Sequence[Any], way: Schedule) -> None:
-        problem = self.problem
-        dtypes = {"dtype": problem.dtype, "state_dtype": problem.state_dtype}
-        kernel = compiled(module.kernel, self.cpu, cell=problem.cell, **dtypes, projected=problem.proj_size > 0)
-        pool.run(kernel, jobs, way.threads, way.crew)
+                own = address(scratch, (direction * way.shares + share) * room)
+                yield direction, share, sweep._replace(scratch=own)
 
     def forward(self, layer: Layer) -> None:
         problem, cpu, matrices = self.problem, self.cpu, self._matrices(layer)
@@ -111,12 +110,12 @@ class CpuPlan(NamedTuple):
         _prepare(layer.output, layer)
         pages.advise(layer.tape)
         jobs = []
-        for direction, sweep in self._sweeps(forward, layer, way, multiply, weights, alive):
+        for direction, _, sweep in self._sweeps(forward, layer, way, multiply, weights, alive):
             own, output = layer.weights[direction], address(layer.output, direction * sweep.h_size)
             ends = _states(layer.initial, states, direction), _states(layer.final, states, direction)
             constants = *weight_layout, address(own.bias_ih), address(own.bias_hh)
             jobs.append(forward.Job(sweep, *constants, output, *ends, tuple(map(address, own.vectors))))
-        self._run(forward, jobs, way)
+        pool.run(compiled(forward.kernel, cpu, form=self._form), jobs, way.threads, way.crew)
 
     def backward(self, layer: Layer, gradients: Gradients) -> None:
         problem, cpu, cell = self.problem, self.cpu, self.problem.cell
@@ -130,16 +129,16 @@ class CpuPlan(NamedTuple):
         for input in inputs:
             _prepare(input, layer)
         jobs = []
-        for direction, sweep in self._sweeps(backward, layer, way, compiled(product.tiled, cpu), weights, alive):
+        for direction, share, sweep in self._sweeps(backward, layer, way, compiled(product.tiled, cpu), weights, alive):
             flows = address(gradients.output, direction * sweep.h_size), address(inputs[direction])
             ends = _states(gradients.final, cell.states, direction), _states(gradients.initial, cell.states, direction)
-            own, vectors = totals[direction].of_share(len(jobs) % way.shares), layer.weights[direction].vectors
+            own, vectors = totals[direction].of_share(share), layer.weights[direction].vectors
             jobs.append(backward.Job(sweep, *flows, *own, *ends, tuple(map(address, vectors))))
-        self._run(backward, jobs, way)
+        pool.run(compiled(backward.kernel, cpu, form=self._form), jobs, way.threads, way.crew)
         for total in totals:
             total.deliver()
-        if gradients.input is not None:
-            for other in inputs[1:]:
+        for other in inputs[1:]:
+            if gradients.input is not None and other is not None:
                 gradients.input.add_(other)
 
 
@@ -161,8 +160,9 @@ class _Totals:
         pages.advise(room)
         return room.zero_()
 
-    def of_share(self, share: int) -> list[int]:
-        return [_of_direction(room, share) for room in (*self._matrices, self._sums)]
+    def of_share(self, share: int) -> tuple[int, int, int, int]:
+        ih, hh, hr = (_entry(room, share) for room in self._matrices)
+        return ih, hh, hr, _entry(self._sums, share)
 
     def deliver(self) -> None:
         cell, wanted = self._problem.cell, self._wanted

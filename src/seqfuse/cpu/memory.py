@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +74,13 @@ class Pointer:
     @staticmethod
     def on_stack(count: int) -> Pointer:
         return Pointer(reserve(FLOAT, count))
+
+    @staticmethod
+    def to_integers(values: Sequence[Integer]) -> Pointer:
+        array = Pointer(reserve(INT, len(values)), torch.int64)
+        for index, value in enumerate(values):
+            current.builder.store(integer(value).ir, (array + index).ir)
+        return array
 
     @property
     def address(self) -> Value:

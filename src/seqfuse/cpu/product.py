@@ -13,11 +13,13 @@ from seqfuse.cpu.language import (
     Integer,
     Value,
     Variable,
+    at_least,
     at_most,
     call,
     current,
     either,
     fma,
+    integer,
     loop,
     pieces,
     subroutine,
@@ -29,6 +31,7 @@ from seqfuse.cpu.language import (
 from seqfuse.cpu.memory import Matrix, Pointer
 from seqfuse.cpu.target import TILE_ROWS
 
+_WORDS = 13
 _DEPTH = 256  # summed in one go: a longer run would lose digits, and its part of `b` would leave the cache
 _CHAINS = 8  # independent sums that hide the latency of an FMA
 
@@ -48,6 +51,33 @@ class Strips(NamedTuple):
         return Strips(start, depth * current.target.lanes, current.target.lanes)
 
 
+class _Product(NamedTuple):
+    """The arguments of a product kernel, which gets them as `_WORDS` integers."""
+
+    out: Matrix
+    start: Matrix  # null for zeros
+    a: Matrix
+    a_step: Integer  # from one k to the next
+    b: Strips
+    rows: Value
+    columns: Value
+    depth: Value
+
+    def words(self) -> list[Integer]:
+        fields = [*self.out, *self.start, *self.a, self.a_step, *self.b, self.rows, self.columns, self.depth]
+        return [field.address if isinstance(field, Pointer) else field for field in fields]
+
+    @staticmethod
+    def of(words: Sequence[Value], a: torch.dtype = torch.float32, b: torch.dtype = torch.float32) -> "_Product":
+        out, start = Matrix(Pointer(words[0]), words[1]), Matrix(Pointer(words[2]), words[3])
+        strips = Strips(Pointer(words[7], b), words[8], words[9])
+        return _Product(out, start, Matrix(Pointer(words[4], a), words[5]), words[6], strips, *words[10:])
+
+    @staticmethod
+    def at(address: Value, *dtypes: torch.dtype) -> "_Product":
+        return _Product.of([Pointer(address, torch.int64).item(index) for index in range(_WORDS)], *dtypes)
+
+
 def multiply(
     kernel: Value,
     out: Matrix,
@@ -58,9 +88,9 @@ def multiply(
     transposed: bool = False,
 ) -> None:
     """Call `tiled` or `direct`, by its address. `shape` is rows, columns and depth; `a` may be stored `transposed`."""
-    added = (0, 0) if start is None else (start.start.address, start.stride)
-    a_strides = (1, a.stride) if transposed else (a.stride, 1)
-    call(kernel, out.start.address, out.stride, *added, a.start.address, *a_strides, b.start.address, *b[1:], *shape)
+    a, a_step = (Matrix(a.start, 1), a.stride) if transposed else (a, 1)
+    product = _Product(out, start or Matrix(Pointer(integer(0)), 0), a, a_step, b, *shape)
+    call(kernel, Pointer.to_integers(product.words()).address)
 
 
 def _finish(out: Matrix, start: Matrix, sums: Sequence[Sequence[Value]], columns: Value | None) -> None:
@@ -85,14 +115,13 @@ def _moved(start: Matrix, row: Integer, column: Integer) -> Matrix:
 
 
 @subroutine
-def _tile(*arguments: Value, rows: int, vectors: int) -> None:
-    out_at, out_stride, start_at, start_stride, a_at, a_stride, a_step, b_at, strip, step, columns, depth = arguments
-    a, b = Matrix(Pointer(a_at), a_stride), Matrix(Pointer(b_at), strip)
+def _tile(*words: Value, rows: int, vectors: int) -> None:
+    out, start, a, a_step, b, _, columns, depth = _Product.of(words)
     chains = max(_CHAINS // (rows * vectors), 1)
     sums = [[[Variable(vector(0.0)) for _ in range(chains)] for _ in range(vectors)] for _ in range(rows)]
 
     def add(k: Value, chain: int) -> None:
-        weights = [b.row(index)[k * step] for index in range(vectors)]
+        weights = [b.start[integer(index) * b.strip + k * b.step] for index in range(vectors)]
         for row in range(rows):
             factor = a.row(row).item(k * a_step)
             for weight, totals in zip(weights, sums[row]):
@@ -106,46 +135,33 @@ def _tile(*arguments: Value, rows: int, vectors: int) -> None:
         for k in loop(whole, depth):
             add(k, 0)
     totals = [[sum((part.value for part in parts[1:]), parts[0].value) for parts in row] for row in sums]
-    out, start = Matrix(Pointer(out_at), out_stride), Matrix(Pointer(start_at), start_stride)
     _finish(out, start, totals, columns if vectors == 1 else None)
 
 
-def tiled(
-    out_at: Value,
-    out_stride: Value,
-    start_at: Value,
-    start_stride: Value,
-    a_at: Value,
-    a_stride: Value,
-    a_step: Value,
-    b_at: Value,
-    strip: Value,
-    step: Value,
-    rows: Value,
-    columns: Value,
-    depth: Value,
-) -> None:
+def tiled(arguments: Value) -> None:
     """All float32. A panel of `b` is used by every row of `a` before the next is touched."""
     lanes, wide = current.target.lanes, current.target.tile_vectors
-    out, start = Matrix(Pointer(out_at), out_stride), Matrix(Pointer(start_at), start_stride)
+    out, start, a, a_step, b, rows, columns, depth = _Product.at(arguments)
     # Tiles of nearly equal height, since a low one would wait for its loads.
     tiles = pieces(rows, TILE_ROWS)
-    low, tall = rows // where(tiles > 0, tiles, 1), rows % where(tiles > 0, tiles, 1)
+    low, tall = rows // at_least(tiles, 1), rows % at_least(tiles, 1)
     run, column = pieces(depth, pieces(depth, _DEPTH)), Variable(0)
     for _ in while_(lambda: column.value < columns):
         n = column.value
         is_wide = columns - n >= wide * lanes
         for k in loop(0, depth, run):
-            b = Pointer(b_at) + n // lanes * strip + k * step
+            panel = b._replace(start=b.start + n // lanes * b.strip + k * b.step)
+            # Later runs add to what the first one wrote.
+            base = Pointer(where(k > 0, out.start.address, start.start.address))
+            added = Matrix(base, where(k > 0, out.stride, start.stride))
             for tile in loop(tiles):
                 row, height = tile * low + at_most(tile, tall), where(tile < tall, low + 1, low)
-                to, a = out.at(row, n).start.address, Pointer(a_at) + row * a_stride + k * a_step
-                added = where(k > 0, to, _moved(start, row, n).start.address), where(k > 0, out_stride, start_stride)
-                operands = (a.address, a_stride, a_step, b.address, strip, step, columns - n, at_most(depth - k, run))
+                matrices = out.at(row, n), _moved(added, row, n), a.at(row, k * a_step)
+                words = _Product(*matrices, a_step, panel, height, columns - n, at_most(depth - k, run)).words()
                 for count in range(TILE_ROWS, 0, -1):
                     with when(height.equals(count)):
                         for full in either(is_wide):
-                            _tile(to, out_stride, *added, *operands, rows=count, vectors=wide if full else 1)
+                            _tile(*words, rows=count, vectors=wide if full else 1)
         column.value += where(is_wide, wide * lanes, lanes)
 
 
@@ -158,30 +174,13 @@ def _sums_across(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
-def direct(
-    out_at: Value,
-    out_stride: Value,
-    start_at: Value,
-    start_stride: Value,
-    a_at: Value,
-    a_stride: Value,
-    a_step: Value,
-    b_at: Value,
-    strip: Value,
-    step: Value,
-    rows: Value,
-    columns: Value,
-    depth: Value,
-    *,
-    dtypes: tuple[torch.dtype, torch.dtype],
-) -> None:
+def direct(arguments: Value, *, dtypes: tuple[torch.dtype, torch.dtype]) -> None:
     """For too few rows to repay packing: `b` is a weight in torch's layout, and `a` and `b` have these dtypes."""
     lanes = current.target.lanes
-    out, start = Matrix(Pointer(out_at), out_stride), Matrix(Pointer(start_at), start_stride)
-    a, b = Matrix(Pointer(a_at, dtypes[0]), a_stride), Matrix(Pointer(b_at, dtypes[1]), depth)
+    out, start, a, _, b, rows, columns, depth = _Product.at(arguments, *dtypes)
     rest = depth % lanes
     for n in loop(0, columns, lanes):
-        weights = [b.row(at_most(n + lane, columns - 1)) for lane in range(lanes)]
+        weights = [b.start + at_most(n + lane, columns - 1) * depth for lane in range(lanes)]
         for row in loop(rows):
             sums = [Variable(vector(0.0)) for _ in weights]
             for k in loop(0, depth - rest, lanes):

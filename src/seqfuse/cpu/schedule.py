@@ -1,6 +1,7 @@
 """How one call's work is divided: among threads by direction, sequence or unit, and in time into chunks."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from seqfuse.core.contract import Problem, ceil_div
@@ -16,6 +17,7 @@ _STRAGGLING = 1.05  # a factor: at every step, a crew waits for its slowest memb
 
 _GROUP = 48  # more sequences would use the weights no better, and only push them out of the cache
 _CHUNK = 96  # rows; twice that backward, where each chunk also reads and writes the weights' gradients
+_SPARE = 1 << 22  # numbers that further copies of the gradients may take, however small the tape
 _DIRECT_ROWS = 8  # up to here, packing would cost more than it saves
 
 
@@ -59,7 +61,8 @@ def _divide(problem: Problem, cpu: Target, steps: int, threads: int, crew: int, 
     cycles = ceil_div(jobs, crews) * groups * steps * _step_cycles(problem, cpu, crew, group, backward)
     weights = problem.cell.gates * problem.hidden_size * (problem.input_size + problem.state_sizes[0])
     if backward and shares > 1:  # each job has gradients of its own, to clear and to add up
-        cycles += jobs * weights / threads
+        tape = steps * problem.batch * problem.cell.slots * problem.hidden_size
+        cycles += jobs * weights / threads if (shares - 1) * weights <= max(tape, _SPARE) else math.inf
     threads = min(crews, jobs) * crew
     wanted = _CHUNK * (2 if backward else 1)
     chunk = min(max(wanted // group, 1), steps) * group

@@ -6,7 +6,7 @@ number of steps. Sequences come longest first, so those still running at any ste
 chunk has one row for each of these and no other.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -195,8 +195,58 @@ def groups(sweep: Sweep, backward: bool = False) -> Iterator[Group]:
         yield Group(sweep, first, sweep.reverse.differs(int(backward)))
 
 
-def tape_rows(sweep: Sweep, cell: Equations, dtype: torch.dtype, position: Value) -> tuple[list[Pointer], ...]:
-    """The slots, and the state that entered the step."""
-    parts = cell.slots + cell.states
-    tape = Matrix(Pointer(sweep.tape, dtype), sweep.pitch).at(position * parts)
-    return [tape.row(slot) for slot in range(cell.slots)], [tape.row(part) for part in range(cell.slots, parts)]
+class Form(NamedTuple):
+    """What a kernel is specialised on."""
+
+    cell: Equations
+    dtype: torch.dtype
+    state_dtype: torch.dtype
+    projected: bool
+
+
+class Pass:
+    """One thread's part of a job. The layout must have a "vector", a "mask" and an "input"."""
+
+    def __init__(self, form: Form, job: Any, crew: Crew, layout: Callable[[Form, Sweep], Layout]) -> None:
+        self.cell, self.dtype, self.state_dtype, self.projected = form
+        self.job, self.crew, self.sweep = job, crew, Sweep(*job.sweep)
+        self.scratch = carve(self.sweep, layout(form, self.sweep), crew)
+        self.sizes = [self.sweep.h_size] + [self.sweep.hidden_size] * (self.cell.states - 1)
+        self.spans = [crew.share(size) for size in self.sizes]
+        self.units, self.h_units = crew.share(self.sweep.hidden_size), self.spans[0]
+        self.features = crew.share(self.sweep.input_size)
+
+    def load_vectors(self) -> None:
+        for row, vector in zip(rows_of(self.scratch["vector"], 0), self.job.vectors):
+            self.units.copy(row, Pointer(vector, self.dtype))
+
+    def load_group(self, group: Group, states: list[Matrix], given: Sequence[Value], numbers: Sequence[float]) -> None:
+        """Its masks, and `states`: from the `given` tensors, or where one is null, its number."""
+        for member, sequence in group.members():
+            for span, size, state, tensor, number in zip(self.spans, self.sizes, states, given, numbers):
+                span.copy_or_fill(state.row(member), Pointer(tensor, self.state_dtype), sequence * size, number)
+            mask = self.scratch["mask"][0].row(member)
+            self.h_units.copy_or_fill(mask, Pointer(self.sweep.mask), sequence * self.sweep.h_size, 1.0)
+
+    def store_group(self, group: Group, states: list[Matrix], tensors: Sequence[Value]) -> None:
+        for member, sequence in group.members():
+            for span, size, state, tensor in zip(self.spans, self.sizes, states, tensors):
+                span.copy(Pointer(tensor, self.state_dtype) + sequence * size, state.row(member))
+
+    def gather_input(self, chunk: Chunk) -> Matrix:
+        (rows,), input = self.scratch["input"], Matrix(Pointer(self.sweep.input, self.dtype), self.sweep.input_size)
+        for row, position in chunk.rows():
+            self.features.copy(rows.row(row), input.row(position))
+        self.crew.wait()
+        return rows
+
+    def tape(self, position: Value) -> list[tuple[Span, Pointer]]:
+        """The slots and then the state that entered the step, each with this thread's span of it."""
+        spans = [self.units] * self.cell.slots + self.spans
+        tape = Matrix(Pointer(self.sweep.tape, self.dtype), self.sweep.pitch).at(position * len(spans))
+        return [(span, tape.row(part)) for part, span in enumerate(spans)]
+
+
+def tuples(cell: Equations) -> dict[str, int]:
+    """The lengths of a job's fields that are tuples."""
+    return {"sweep": len(Sweep._fields), "initial": cell.states, "final": cell.states, "vectors": cell.vectors}
