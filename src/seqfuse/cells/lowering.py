@@ -143,7 +143,8 @@ _COPIES: Rules = {
 }
 
 _CONSTANTS: Rules = {
-    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda *_, **__: 0),
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"), lambda *_, **__: 0),
+    **dict.fromkeys(("empty", "empty_like", "new_empty"), lambda *_, **__: math.nan),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_, **__: 1),
     **dict.fromkeys(("full", "full_like", "new_full", "fill", "scalar_tensor"), lambda *args, **_: args[-1]),
 }

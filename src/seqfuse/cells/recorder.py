@@ -10,7 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from seqfuse.cells.lowering import RULES, Unfusable
 from seqfuse.cells.terms import Operand, Term, argument, number, truth
 
-_READS_VALUES = ("_local_scalar_dense", "is_nonzero", "equal")
+# Operators whose names would mean little to the cell's author.
+_EXPLAINED = {
+    **dict.fromkeys(("_local_scalar_dense", "is_nonzero", "equal"), "a Python branch on a tensor's value (bool, item)"),
+    "lift_fresh": "a tensor made from a list or an array",
+    "bernoulli": "the random operation bernoulli (dropout)",
+}
 
 
 def _check_cast(source: Tensor, dtype: torch.dtype) -> None:
@@ -63,10 +68,10 @@ class Recorder(TorchDispatchMode):
             return args[0].item()
         if name == "sum" and self.differentiating and args[0].dim() == 2 and list(args[1:2]) == [[0]]:
             return self.term(args[0])  # a vector's gradient, which the kernels sum over sequences themselves
-        if name in _READS_VALUES:
-            raise Unfusable("a Python branch or number that depends on a tensor's value (bool, item)")
-        if name == "lift_fresh":
-            raise Unfusable("a tensor made from a list or an array")
+        if name in _EXPLAINED:
+            raise Unfusable(_EXPLAINED[name])
+        if name == "view" and isinstance(args[1], torch.dtype):
+            raise Unfusable(f"a view as {args[1]}")
         if name not in RULES or "out" in kwargs or (name.startswith("bitwise") and args[0].dtype != torch.bool):
             raise Unfusable(f"the operation {name.removeprefix('native').lstrip('_')}")
         if name.endswith("_like"):  # only its shape is read

@@ -1,5 +1,8 @@
 """Drop-in modules: subclasses of their `torch.nn` namesakes that run on fused kernels."""
 
+from seqfuse.nn.attention import MultiheadAttention
+from seqfuse.nn.linear import Linear
+from seqfuse.nn.recurrent import Recurrent
 from seqfuse.nn.rnn import GRU, LSTM, RNN
 
-__all__ = ["GRU", "LSTM", "RNN"]
+__all__ = ["GRU", "LSTM", "RNN", "Linear", "MultiheadAttention", "Recurrent"]
