@@ -1,0 +1,6 @@
+"""Differentiable functions on fused kernels, for GPU and CPU."""
+
+from seqfuse.functional._attention import attention
+from seqfuse.functional._linear import linear
+
+__all__ = ["attention", "linear"]

@@ -1,0 +1,13 @@
+"""`linear`: its checks."""
+
+from torch import Tensor
+
+from seqfuse.ops import linear as ops
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, and then "relu", "gelu" (the exact one), "silu", "tanh" or "sigmoid"."""
+    ops.check_activation(activation)
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor) and (bias is None or isinstance(bias, Tensor))):
+        return ops.plain(input, weight, bias, activation)  # torch refuses these, or hands them to a tracer
+    return ops.linear(input, weight, bias, activation)

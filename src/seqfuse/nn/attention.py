@@ -1,0 +1,226 @@
+"""Multi-head attention. Wrong calls raise the exception types that torch's module raises."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqfuse.core import attention as meaning
+from seqfuse.core.attention import Masks, Rule
+from seqfuse.ops import attention_layer, eager, linear
+from seqfuse.ops.attention import attention
+from seqfuse.ops.attention_layer import Layer, merge_heads, split_heads
+
+_NO_MASKS = Masks()
+
+
+def _parameter(module: torch.nn.Module, name: str) -> Any:
+    """`getattr`, without the microsecond that it takes to find a parameter."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def _each(function: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Tensors that were the same object stay so, since that is what lets them share a product."""
+    new_query = function(query)
+    new_key = new_query if key is query else function(key)
+    return new_query, new_key, new_key if value is key else function(value)
+
+
+def _shown(mask: Tensor, name: str, like: Tensor) -> Tensor:
+    """The mask in the operator's convention: a module's True hides a key, an operator's shows it."""
+    if mask.device != like.device:
+        raise RuntimeError(f"{name} must be on the query's device, {like.device}, got {mask.device}")
+    if mask.dtype == torch.bool:
+        return ~mask
+    if not mask.is_floating_point():
+        raise AssertionError(f"only bool and floating types of {name} are supported")
+    return mask if mask.dtype in (like.dtype, torch.float32) and like.dtype != torch.float64 else mask.to(like.dtype)
+
+
+class MultiheadAttention(torch.nn.MultiheadAttention):
+    """`torch.nn.MultiheadAttention`, with three differences.
+
+    A query whose keys are all masked attends to nothing: its weights are zero and its output is `out_proj.bias`.
+    `is_causal=True` needs no `attn_mask`. With `batch_first=True`, an input may have several token axes.
+    """
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        options = (key_padding_mask, attn_mask, is_causal, need_weights)
+        axes = query.dim()
+        if query.is_nested or key.is_nested or value.is_nested:
+            out, weights = self._on_nested(query, key, value, *options)
+        elif axes == 3:
+            out, weights = self._attend(query, key, value, self.batch_first, *options)
+        elif axes == 2:
+            out, weights = self._on_unbatched(query, key, value, *options)
+        else:
+            out, weights = self._on_token_axes(query, key, value, *options)
+        return out, weights.mean(-3) if weights is not None and average_attn_weights else weights
+
+    def _on_unbatched(self, query: Tensor, key: Tensor, value: Tensor, padding: Any, *options: Any) -> Any:
+        if key.dim() != 2 or value.dim() != 2 or (padding is not None and padding.dim() != 1):
+            raise AssertionError("For unbatched (2-D) `query`, key and value must be 2-D and key_padding_mask 1-D")
+        batched = _each(lambda x: x.unsqueeze(0), query, key, value)
+        out, weights = self._attend(*batched, True, None if padding is None else padding[None], *options)
+        return out.squeeze(0), None if weights is None else weights.squeeze(0)
+
+    def _on_token_axes(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Any:
+        if query.dim() < 3 or not self.batch_first or min(key.dim(), value.dim()) < 3:
+            allowed = "2-D or 3-D, or with batch_first=True have more token axes"
+            raise AssertionError(
+                f"query, key and value must be {allowed}; got {query.dim()}, {key.dim()}, {value.dim()}"
+            )
+        out, weights = self._attend(*_each(lambda x: x.flatten(1, -2), query, key, value), True, *options)
+        return out.unflatten(1, query.shape[1:-1]), weights
+
+    def _on_nested(self, query: Tensor, key: Tensor, value: Tensor, padding: Any, mask: Any, *options: Any) -> Any:
+        """In eval mode `TransformerEncoder` turns a padded batch into a nested tensor."""
+        plain = padding is None and mask is None and self.bias_k is None and not self.add_zero_attn
+        if not (plain and query is key is value and query.layout == torch.strided and self.batch_first):
+            raise AssertionError(
+                "MultiheadAttention takes a NestedTensor only for batch-first self-attention, unmasked"
+            )
+        sizes, x = query._nested_tensor_size(), query.to_padded_tensor(0.0)
+        lengths = sizes[:, 0].to(x.device, torch.int32)
+        out, weights = self._attend(x, x, x, True, None, None, *options, lengths)  # type: ignore
+        if weights is not None:
+            weights = weights * (torch.arange(x.shape[1], device=x.device)[:, None] < lengths.view(-1, 1, 1, 1))
+        return torch._nested_from_padded(out, sizes), weights
+
+    def _check(self, query: Tensor, key: Tensor, value: Tensor, batch_first: bool) -> None:
+        if query.shape[2] != self.embed_dim:
+            raise AssertionError(f"was expecting embedding dimension of {self.embed_dim}, but got {query.shape[2]}")
+        if query is key is value and self._qkv_same_embed_dim:
+            return
+        if key.dim() < 3 or value.dim() < 3 or (key.dim() > 3 and not self.batch_first):
+            raise AssertionError(f"a 3-D query needs a 3-D key and value, got {key.dim()}-D and {value.dim()}-D")
+        if key.shape[:-1] != value.shape[:-1] or (self._qkv_same_embed_dim and key.shape != value.shape):
+            raise AssertionError(f"key shape {list(key.shape)} does not match value shape {list(value.shape)}")
+        batch_axis = 0 if batch_first else 1
+        if (key.shape[-1], value.shape[-1], key.shape[batch_axis]) != (self.kdim, self.vdim, query.shape[batch_axis]):
+            expected = f"{self.kdim} and {self.vdim} features and the batch of the query, {list(query.shape)}"
+            raise RuntimeError(f"key {list(key.shape)} and value {list(value.shape)} must have {expected}")
+
+    def _mask(self, padding: Any, mask: Any, query: Tensor, batch: int, queries: int, keys: int) -> Tensor | None:
+        """Both masks as one, with four axes."""
+        if mask is not None:
+            if mask.dim() not in (2, 3):
+                raise AssertionError(f"expected attn_mask to be 2-D or 3-D, got {mask.dim()}-D")
+            expected = (batch * self.num_heads, queries, keys)[-mask.dim() :]
+            if mask.shape != expected:
+                raise RuntimeError(f"The shape of attn_mask is {list(mask.shape)}, but should be {list(expected)}.")
+            mask = _shown(mask, "attn_mask", query)
+            mask = mask[None, None] if mask.dim() == 2 else mask.unflatten(0, (batch, self.num_heads))
+        if padding is None:
+            return mask
+        if padding.shape != (batch, keys):
+            raise AssertionError(f"expected key_padding_mask of shape {[batch, keys]}, got {list(padding.shape)}")
+        return meaning.combined(mask, _shown(padding, "key_padding_mask", query)[:, None, None])
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor, batch_first: bool) -> list[Tensor]:
+        """Q, K and V by head, from one product for each distinct input."""
+        packed, bias = self.in_proj_weight, self.in_proj_bias
+        inputs, parts = [query, key, value], [1, 1, 1]
+        if packed is not None and key is value:
+            inputs, parts = ([query], [3]) if query is key else ([query, key], [1, 2])
+        rows = [count * self.embed_dim for count in parts]
+        if len(parts) == 1:
+            weights, biases = [packed], [bias]
+        else:
+            weights = (
+                [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight] if packed is None else packed.split(rows)
+            )
+            biases = [None] * len(parts) if bias is None else bias.split(rows)
+        heads: list[Tensor] = []
+        for x, weight, bias, count, size in zip(inputs, weights, biases, parts, rows):
+            if weight.dim() != 2 or weight.shape[0] != size:
+                raise RuntimeError(f"expected a projection weight with {size} rows, got {list(weight.shape)}")
+            heads += split_heads(linear.linear(x, weight, bias, None, False), count, self.num_heads, batch_first)
+        return heads
+
+    def _with_extra_token(self, heads: Tensor, learned: Tensor | None) -> Tensor:
+        """Keys or values, followed by the tokens that `add_bias_kv` and `add_zero_attn` ask for."""
+        if learned is not None:
+            token = learned.to(heads.dtype).view(1, self.num_heads, 1, self.head_dim)
+            heads = torch.cat([heads, token.expand(heads.shape[0], -1, -1, -1)], 2)
+        return F.pad(heads, (0, 0, 0, 1)) if self.add_zero_attn else heads
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        batch_first: bool,
+        padding: Tensor | None,
+        attn_mask: Tensor | None,
+        causal: bool,
+        need_weights: bool,
+        lengths: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """For a query with three axes. The weights are those of each head."""
+        self._check(query, key, value, batch_first)
+        if key.dim() > 3:
+            query, key, value = _each(lambda x: x.flatten(1, -2), query, key, value)
+        extra = (self.bias_k is not None) + bool(self.add_zero_attn)
+        dropout, masks = float(self.dropout) if self.training else 0.0, _NO_MASKS
+        if padding is not None or attn_mask is not None or lengths is not None or dropout or (causal and extra):
+            (batch, queries), keys = query.shape[:2] if batch_first else query.shape[1::-1], key.shape[int(batch_first)]
+            if not 0 <= dropout <= 1:
+                raise ValueError(f"dropout probability has to be between 0 and 1, but got {dropout}")
+            mask = self._mask(padding, attn_mask, query, batch, queries, keys)
+            if causal and attn_mask is not None and padding is None and not need_weights:
+                mask = None  # Here torch takes the caller's word that the mask is the causal one.
+            elif causal and extra:  # Every query sees the extra tokens, although they come last.
+                past = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=query.device).tril()
+                mask, causal = meaning.combined(mask, past), False
+            if extra and mask is not None:
+                mask = F.pad(mask, (0, extra), value=mask.dtype == torch.bool)
+            rows = batch * self.num_heads * queries
+            masks = Masks(mask, lengths, meaning.draw_noise(rows, keys + extra, query.device) if dropout else None)
+        rule = Rule(1 / math.sqrt(self.head_dim), None, 0 if causal else None, dropout)
+
+        out_proj: Any = self._modules["out_proj"]
+        out_weight, out_bias = _parameter(out_proj, "weight"), _parameter(out_proj, "bias")
+        if query is key is value and self._qkv_same_embed_dim and not (extra or need_weights) and query.is_cuda:
+            parameters = (_parameter(self, "in_proj_weight"), _parameter(self, "in_proj_bias"), out_weight, out_bias)
+            layer = Layer(self.num_heads, bool(batch_first), rule)
+            if (out := attention_layer.self_attention(query, parameters, masks, layer)) is not None:
+                return out, None
+
+        q, k, v = self._project(query, key, value, batch_first)
+        if extra:
+            k, v = self._with_extra_token(k, self.bias_k), self._with_extra_token(v, self.bias_v)
+        if need_weights:
+            eager.note("reference", "need_weights=True asks for the whole matrix of weights")
+            mixed, weights = meaning.with_weights(q, k, v, masks, rule)
+        else:
+            mixed, weights = attention(q, k, v, masks, rule), None
+        return linear.linear(merge_heads(mixed, batch_first), out_weight, out_bias, None, False), weights
+
+
+def route_through_attention(module: torch.nn.Module) -> None:
+    """Make a `TransformerEncoderLayer` call its attention module if that is ours, or undo it if it no longer is.
+
+    In eval mode such a layer runs one fused operator of torch's instead, provided that it knows its activation.
+    """
+    if not isinstance(module, torch.nn.TransformerEncoderLayer):
+        return
+    state = vars(module)
+    if isinstance(getattr(module, "self_attn", None), MultiheadAttention):
+        state.setdefault("_activation_for_torch", module.activation_relu_or_gelu)
+        module.activation_relu_or_gelu = 0
+    elif "_activation_for_torch" in state:
+        module.activation_relu_or_gelu = state.pop("_activation_for_torch")

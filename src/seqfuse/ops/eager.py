@@ -1,0 +1,98 @@
+"""Whether a call may go straight to a kernel, and what to do when it may not."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from seqfuse.core import trail
+
+DIRECT = "direct"  # real tensors and nobody watching: launch kernels
+OPERATOR = "operator"  # torch.compile, export or a dispatch mode must see a registered operator
+PLAIN = "plain"  # only torch's own operations will do
+
+_REAL = (Tensor, torch.nn.Parameter, type(None))
+_HAS_TRITON = importlib.util.find_spec("triton") is not None and torch.version.hip is None
+_capability = functools.cache(torch.cuda.get_device_capability)
+
+
+def mode(*tensors: Tensor | None) -> str:
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return PLAIN
+    if torch.compiler.is_compiling():
+        return PLAIN if torch.onnx.is_in_onnx_export() else OPERATOR
+    if trail.local.forced == "reference" or torch._C._get_tracing_state():
+        return PLAIN
+    if torch._C._len_torch_dispatch_stack():
+        return OPERATOR
+    for tensor in tensors:
+        if type(tensor) not in _REAL:
+            return PLAIN
+    return DIRECT
+
+
+def why_plain() -> str:
+    if not torch.compiler.is_compiling() and trail.local.forced == "reference":
+        return "forced by use_path"
+    return "a function transform, a tracer or a tensor subclass needs torch's own operations"
+
+
+def why_no_triton(tensor: Tensor) -> str:
+    if not tensor.is_cuda:
+        return f"there are no kernels for {tensor.device.type} devices"
+    if not _HAS_TRITON:
+        return "the kernels need Triton and an NVIDIA GPU"
+    capability = torch.cuda.get_device_capability if torch.compiler.is_compiling() else _capability
+    return "" if capability(tensor.get_device())[0] >= 8 else "the kernels need compute capability 8.0"
+
+
+def note(path: str, reason: str = "") -> None:
+    if not torch.compiler.is_compiling():
+        trail.note(path, reason)
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def autocast(*tensors: Any) -> Sequence[Any]:
+    """The tensors as autocast would hand them to a matrix product on the first one's device."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
+    device = tensors[0].device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return tensors
+    dtype, eligible = torch.get_autocast_dtype(device), (torch.float32, torch.float16, torch.bfloat16)
+    return [t.to(dtype) if t is not None and t.dtype in eligible else t for t in tensors]
+
+
+def plain_backward(grad: Tensor) -> bool:
+    """Whether this backward pass is itself differentiated or batched, which kernels cannot serve."""
+    return (
+        torch.is_grad_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._functorch.is_legacy_batchedtensor(grad)
+    )
+
+
+def gradients_of(
+    function: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Any, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """The wanted gradients of `function(*inputs)` by autograd, for `plain_backward`."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # An alias each, or a tensor that is passed twice would get both gradients twice.
+        aliases = [t if t is None else t.view_as(t) for t in inputs]
+        leaves = [t for t, want in zip(aliases, wanted) if want and t is not None]
+        found = iter(
+            torch.autograd.grad(function(*aliases), leaves, grads, create_graph=create_graph, materialize_grads=True)
+        )
+    return [next(found) if want else None for want in wanted]
