@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import cells
+from support.accuracy import FLOORS, assert_accurate, error
 from torch.nn import functional as F
 
 import seqfuse
 from seqfuse.nn import Recurrent
-from support import cells
-from support.accuracy import FLOORS, assert_accurate, error
 
 MANUAL = Path(__file__).parents[2] / "docs" / "cells.md"
 WORKED = {

@@ -1,0 +1,99 @@
+"""Between the caller's arrays, tensors and devices, and ours."""
+
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Tensor | np.ndarray
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def require(extra: str, *packages: str) -> None:
+    for package in packages:
+        try:
+            importlib.import_module(package)
+        except ImportError as error:
+            advice = f"this needs {package}, which cannot be imported ({error}): pip install 'seqfuse[{extra}]'"
+            raise ImportError(advice, name=package) from error
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Say what a complaint is about."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{subject}: {error}") from error
+
+
+def usable_device(name: str | torch.device) -> torch.device:
+    if not isinstance(name, (str, torch.device)) or str(name).lower().partition(":")[0] not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {name!r}")
+    device = torch.device(str(name).lower())
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise RuntimeError(f"device {device} is not available: torch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def device_of(value: Any) -> torch.device:
+    return value.device if isinstance(value, Tensor) else torch.device("cpu")
+
+
+def to_tensor(name: str, value: Any, device: torch.device) -> Any:
+    """An array as a tensor on `device`, in place if it can be. Tensors and None pass as they are."""
+    if value is None or isinstance(value, Tensor):
+        return value
+    if not isinstance(value, np.ndarray):
+        raise TypeError(f"{name} must be a NumPy array or a tensor, got {type(value).__name__}")
+    if not (value.flags.carray and value.dtype.isnative and min(value.strides, default=0) >= 0):
+        value = np.array(value, value.dtype.newbyteorder("="), order="C")
+    if value.dtype.kind in "fiub":
+        return torch.from_numpy(value).to(device)
+    if value.dtype.name != "bfloat16":
+        raise TypeError(f"{name} must hold numbers, got dtype {value.dtype}")
+    return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16).to(device)
+
+
+def same_kind(model: Array, results: Sequence[Tensor]) -> tuple[Any, ...]:
+    """Contiguous results, as tensors if `model` is one and otherwise as arrays."""
+    results = [result.contiguous() for result in results]
+    if isinstance(model, Tensor):
+        return tuple(results)
+    if model.dtype.kind == "f":
+        return tuple(result.numpy(force=True) for result in results)
+    return tuple(result.view(torch.int16).numpy(force=True).view(model.dtype) for result in results)
+
+
+def check(name: str, tensor: Tensor | None, weight: Tensor | None, axes: Mapping[str, int | None]) -> None:
+    """`tensor` has these axes (None: of any size), and the dtype and device of the operator's `weight`."""
+    if tensor is None:
+        raise TypeError(f"the input {name} is required")
+    if tensor.dtype not in _FLOATS:
+        raise TypeError(f"{name} must have dtype float16, bfloat16, float32 or float64, got {tensor.dtype}")
+    if weight is not None and tensor.dtype != weight.dtype:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, but R has dtype {weight.dtype}")
+    if weight is not None and tensor.device != weight.device:
+        raise ValueError(f"{name} is on device {tensor.device}, but R is on {weight.device}")
+    if tensor.dim() != len(axes) or any(size not in (None, got) for size, got in zip(axes.values(), tensor.shape)):
+        expected = ", ".join(axis if size is None else f"{axis} = {size}" for axis, size in axes.items())
+        raise ValueError(f"{name} must have shape [{expected}], got {list(tensor.shape)}")
+
+
+def check_matrices(W: Tensor, R: Tensor, gates: int, hidden_size: int | None, leading: Mapping[str, int]) -> int:
+    """The hidden size, which is R's unless an attribute gives it."""
+    rows = f"{gates} * hidden_size"
+    check("R", R, None, {**leading, rows: hidden_size and gates * hidden_size, "hidden_size": hidden_size})
+    hidden_size = R.shape[-1]
+    check("R", R, None, {**leading, rows: gates * hidden_size, "hidden_size": hidden_size})
+    check("W", W, R, {**leading, rows: gates * hidden_size, "input_size": None})
+    if not W.numel():
+        raise ValueError(f"hidden_size and input_size must be at least 1, but W has shape {list(W.shape)}")
+    return hidden_size

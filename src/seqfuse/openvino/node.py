@@ -1,0 +1,81 @@
+"""The node that stands in an OpenVINO graph for a recurrent one, and calls seqfuse."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import openvino
+import torch
+from torch import Tensor
+
+from seqfuse.interop.layer import Layer
+from seqfuse.openvino.operators import WEIGHTS, Operator
+
+_log = logging.getLogger("seqfuse.openvino")
+
+
+def view(tensor: openvino.Tensor) -> Tensor:
+    """The same memory. NumPy has no bfloat16, so OpenVINO shows it under another 16-bit dtype."""
+    values = torch.from_numpy(tensor.data)
+    return values.view(torch.bfloat16) if tensor.element_type == openvino.Type.bf16 else values
+
+
+class Work(NamedTuple):
+    """What a node does. OpenVINO clones nodes and never frees them, so all clones share one of these."""
+
+    label: str
+    operator: Operator
+    roles: tuple[str, ...]  # of the node's inputs
+    layer: Layer | None  # None if the weights are among the inputs
+    device: torch.device
+    dtype: torch.dtype  # a plugin may hand a node another one than the model declares
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        floats = (t.to(self.device, self.dtype) if t.is_floating_point() else t for t in tensors)
+        inputs = dict(zip(self.roles, floats))
+        return self.operator.run(self.layer or self.operator.prepare(*(inputs[role] for role in WEIGHTS)), inputs)
+
+
+class SeqfuseRecurrence(openvino.Op):
+    """OpenVINO takes the class's name as the node's type, and would mistake one of its own names for its own node."""
+
+    def __init__(self, inputs: Sequence[openvino.Output], work: Work) -> None:
+        self.work = work  # first, since the base class already infers types
+        super().__init__(self, list(inputs))
+
+    def _output_shapes(self, x: Sequence[Any]) -> list[list[Any]]:
+        operator = self.work.operator
+        hidden, states = operator.hidden_size, 2 if operator.variant.kind == "LSTM" else 1
+        if not operator.is_sequence:
+            return [[x[0], hidden]] * states
+        return [[x[0], len(operator.reverse), x[1], hidden]] + [[x[0], len(operator.reverse), hidden]] * states
+
+    def validate_and_infer_types(self) -> None:
+        x = self.get_input_partial_shape(0)
+        shapes = self._output_shapes([x[axis] if x.rank.is_static and axis < len(x) else -1 for axis in range(2)])
+        self.set_output_size(len(shapes))
+        for index, shape in enumerate(shapes):
+            self.set_output_type(index, self.get_input_element_type(0), openvino.PartialShape(shape))
+
+    def clone_with_new_inputs(self, inputs: Sequence[openvino.Output]) -> "SeqfuseRecurrence":
+        return SeqfuseRecurrence(inputs, self.work)
+
+    def visit_attributes(self, visitor: Any) -> bool:
+        # Nodes with equal inputs and attributes get merged, and the weights are in neither.
+        visitor.on_attributes({"work": str(id(self.work))})
+        return True
+
+    def has_evaluate(self) -> bool:
+        return True
+
+    def evaluate(self, outputs: Sequence[openvino.Tensor], inputs: Sequence[openvino.Tensor]) -> bool:
+        try:
+            for output, shape in zip(outputs, self._output_shapes([*inputs[0].shape, 0, 0])):
+                output.shape = shape
+            for output, result in zip(outputs, self.work([view(tensor) for tensor in inputs])):
+                view(output).copy_(result)
+        except Exception:  # OpenVINO would swallow it, and hand on whatever the outputs held
+            _log.exception("%s failed, so its outputs are NaN", self.work.label)
+            for output in outputs:
+                view(output).fill_(torch.nan)
+        return True

@@ -1,0 +1,120 @@
+"""LSTMSequence, GRUSequence, LSTMCell and GRUCell as OpenVINO defines them. Nothing here needs the openvino package."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqfuse.interop.arguments import Array, check, check_matrices, device_of, same_kind, to_tensor
+from seqfuse.interop.attributes import Attributes
+from seqfuse.interop.layer import Layer
+from seqfuse.interop.variants import DEFAULT_ACTIVATIONS, GATES, Activation, Variant
+
+WEIGHTS = ("W", "R", "B")
+STATES = ("initial_hidden_state", "initial_cell_state")
+INPUTS = {
+    "LSTMSequence": ("X", *STATES, "sequence_lengths", *WEIGHTS),
+    "GRUSequence": ("X", STATES[0], "sequence_lengths", *WEIGHTS),
+    "LSTMCell": ("X", *STATES, *WEIGHTS),
+    "GRUCell": ("X", STATES[0], *WEIGHTS),
+}
+
+_GATE_ORDER = {"LSTM": "figo", "GRU": "zrn"}
+# None of OpenVINO's activations has a parameter, so the alphas and betas have no effect.
+_OPTIONAL = ("activations", "activations_alpha", "activations_beta", "clip")
+
+
+class Operator:
+    """A node's attributes, checked. `prepare` takes its weights, and `run` its other inputs."""
+
+    def __init__(self, name: str, given: Mapping[str, Any]) -> None:
+        self.name, self.is_sequence = name, name.endswith("Sequence")
+        kind = "LSTM" if name.startswith("LSTM") else "GRU"
+        required = ("hidden_size", "direction") if self.is_sequence else ("hidden_size",)
+        own = ("linear_before_reset",) if kind == "GRU" else ()
+        attributes = Attributes(name, given, (*required, *_OPTIONAL, *own), required)
+        self.hidden_size, self.reverse = attributes.hidden_size(), attributes.reverse()
+        defaults = DEFAULT_ACTIVATIONS[kind]
+        names = attributes.activations(("sigmoid", "tanh", "relu")) or defaults
+        if len(names) != len(defaults):
+            raise ValueError(f"activations must list {len(defaults)}, which serve both directions, got {len(names)}")
+        clip, linear_before_reset = attributes.clip() or None, attributes.flag("linear_before_reset")
+        self.variant = Variant(kind, tuple(map(Activation, names)), clip, linear_before_reset=linear_before_reset)
+
+    def prepare(self, W: Tensor, R: Tensor, B: Tensor | None = None) -> Layer:
+        kind, leading = self.variant.kind, {"directions": len(self.reverse)} if self.is_sequence else {}
+        hidden_size, biases = check_matrices(W, R, GATES[kind], self.hidden_size, leading), []
+        if B is not None or self.is_sequence:
+            pieces, rows = GATES[kind] + self.variant.linear_before_reset, GATES[kind] * hidden_size
+            check("B", B, R, {**leading, f"{pieces} * hidden_size": pieces * hidden_size})
+            assert B is not None
+            # W's and R's biases come summed, except R's for n where the reset multiplies it.
+            summed, apart = B[..., :rows], B[..., rows:]
+            biases = [summed, torch.nn.functional.pad(apart, (rows - apart.shape[-1], 0))]
+        weights = [weight if self.is_sequence else weight[None] for weight in (W, R, *biases)]
+        return Layer([self.variant] * len(self.reverse), self.reverse, _GATE_ORDER[kind], weights[:2], weights[2:])
+
+    def run(self, layer: Layer, inputs: Mapping[str, Any]) -> list[Tensor]:
+        """The outputs, from arrays or tensors under their names in the specification."""
+
+        def time_major(name: str, batch: int | None, *axes: tuple[str, int | None]) -> Tensor:
+            """A cell's tensors lack the middle axis."""
+            tensor = to_tensor(name, inputs[name], layer.weight.device)
+            check(name, tensor, layer.weight, {"batch": batch} | dict(axes if self.is_sequence else axes[1:]))
+            return tensor.transpose(0, 1) if self.is_sequence else tensor[None]
+
+        x = time_major("X", None, ("steps", None), ("W's input_size", layer.input_size))
+        axes = ("directions", layer.directions), ("hidden_size", layer.hidden_size)
+        initial = [time_major(name, x.shape[1], *axes) for name in STATES[: layer.states]]
+        y, final = layer(x, initial, inputs.get("sequence_lengths"), "sequence_lengths")
+        if not self.is_sequence:
+            return [part[0] for part in final]
+        return [y.permute(1, 2, 0, 3), *(part.transpose(0, 1) for part in final)]
+
+
+def _call(name: str, attributes: Mapping[str, Any], *values: Any) -> tuple[Any, ...]:
+    operator, inputs = Operator(name, attributes), dict(zip(INPUTS[name], values))
+    weights = (to_tensor(role, inputs[role], device_of(inputs["X"])) for role in WEIGHTS)
+    return same_kind(inputs["X"], operator.run(operator.prepare(*weights), inputs))
+
+
+def lstm_sequence(
+    X: Array,
+    initial_hidden_state: Array,
+    initial_cell_state: Array,
+    sequence_lengths: Array,
+    W: Array,
+    R: Array,
+    B: Array,
+    **attributes: Any,
+) -> tuple[Any, ...]:
+    """OpenVINO's LSTMSequence: `Y, Ho, Co`, as NumPy arrays or tensors, whichever X is."""
+    return _call("LSTMSequence", attributes, X, initial_hidden_state, initial_cell_state, sequence_lengths, W, R, B)
+
+
+def gru_sequence(
+    X: Array, initial_hidden_state: Array, sequence_lengths: Array, W: Array, R: Array, B: Array, **attributes: Any
+) -> tuple[Any, ...]:
+    """OpenVINO's GRUSequence: `Y, Ho`, as NumPy arrays or tensors, whichever X is."""
+    return _call("GRUSequence", attributes, X, initial_hidden_state, sequence_lengths, W, R, B)
+
+
+def lstm_cell(
+    X: Array,
+    initial_hidden_state: Array,
+    initial_cell_state: Array,
+    W: Array,
+    R: Array,
+    B: Array | None = None,
+    **attributes: Any,
+) -> tuple[Any, ...]:
+    """OpenVINO's LSTMCell: `Ho, Co`, as NumPy arrays or tensors, whichever X is."""
+    return _call("LSTMCell", attributes, X, initial_hidden_state, initial_cell_state, W, R, B)
+
+
+def gru_cell(
+    X: Array, initial_hidden_state: Array, W: Array, R: Array, B: Array | None = None, **attributes: Any
+) -> Any:
+    """OpenVINO's GRUCell: `Ho`, as a NumPy array or a tensor, whichever X is."""
+    return _call("GRUCell", attributes, X, initial_hidden_state, W, R, B)[0]

@@ -1,0 +1,278 @@
+import gc
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from support.accuracy import error
+from support.models import require, silero_file, silero_frames
+
+import seqfuse
+import seqfuse.openvino
+from seqfuse.core import trail
+from seqfuse.openvino import accelerate
+from seqfuse.openvino.operators import Operator
+
+ov = require("openvino")
+ops = require("openvino.opset13")
+
+NAMES = ["lstm_sequence", "gru_sequence", "lstm_cell", "gru_cell"]
+WEIGHTS = ("W", "R", "B")
+
+
+def random_inputs(name, attributes, steps=5, batch=3, input_size=6, seed=0):
+    rng, hidden, gates = np.random.default_rng(seed), attributes["hidden_size"], 4 if "lstm" in name else 3
+    directions = () if "cell" in name else (1 + (attributes["direction"] == "bidirectional"),)
+
+    def normal(*shape, scale=1.0):
+        return (rng.standard_normal(shape) * scale).astype(np.float32)
+
+    inputs = {"X": normal(batch, *[steps] * len(directions), input_size)}
+    for state in ["initial_hidden_state", "initial_cell_state"][: 1 + ("lstm" in name)]:
+        inputs[state] = normal(batch, *directions, hidden)
+    if directions:
+        inputs["sequence_lengths"] = np.array([steps, 0, *rng.integers(0, steps + 1, batch)][:batch])
+    return inputs | {
+        "W": normal(*directions, gates * hidden, input_size, scale=input_size**-0.5),
+        "R": normal(*directions, gates * hidden, hidden, scale=0.5 * hidden**-0.5),
+        "B": normal(*directions, (gates + attributes.get("linear_before_reset", 0)) * hidden, scale=0.3),
+    }
+
+
+def plain(name):
+    attributes = {"hidden_size": 8} | ({} if "cell" in name else {"direction": "bidirectional"})
+    return random_inputs(name, attributes), attributes
+
+
+def model_of(name, inputs, attributes, constant=WEIGHTS, dynamic=False, make_constant=ops.constant):
+    """A model of one node, and its feed."""
+    feed, parameters = {role: array for role, array in inputs.items() if role not in constant}, {}
+    for role, array in feed.items():
+        free = dynamic * (2 if role == "X" and array.ndim == 3 else 1)
+        parameters[role] = ops.parameter([-1] * free + list(array.shape[free:]), array.dtype, name=role)
+    node = getattr(ops, name)(*(parameters[r] if r in feed else make_constant(inputs[r]) for r in inputs), **attributes)
+    node.set_friendly_name("recurrent")
+    for index, output in enumerate(node.outputs()):
+        output.get_tensor().set_names({f"output{index}"})
+    return ov.Model(node.outputs(), list(parameters.values())), feed
+
+
+def compiled(model):
+    return ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1})
+
+
+def infer(model, feed):
+    return compiled(model)(feed).to_tuple()
+
+
+def plugin(name, inputs, attributes):
+    """With static shapes, since otherwise the plugin ignores the lengths."""
+    return infer(*model_of(name, inputs, attributes))
+
+
+def direct(name, inputs, attributes):
+    results = getattr(seqfuse.openvino, name)(**inputs, **attributes)
+    return (results,) if name == "gru_cell" else results
+
+
+def assert_agree(ours, theirs, allowed=2e-6):
+    for mine, other in zip(ours, theirs, strict=True):
+        assert error(torch.as_tensor(mine), torch.as_tensor(other)) <= allowed
+
+
+def types_in(model):
+    return [node.get_type_name() for node in model.get_ordered_ops()]
+
+
+def random_node(seed):
+    draw, name = random.Random(seed), NAMES[seed % 4]
+    attributes = {"hidden_size": draw.randint(1, 20), "clip": draw.choice([0.0, np.inf, 0.7, 1.5])}
+    if "sequence" in name:
+        attributes["direction"] = draw.choice(["forward", "reverse", "bidirectional"])
+    if "gru" in name:
+        attributes["linear_before_reset"] = draw.random() < 0.5
+    if draw.random() < 0.6:
+        attributes["activations"] = draw.choices(["sigmoid", "tanh", "relu"], k=3 if "lstm" in name else 2)
+        attributes |= {"activations_alpha": [0.3], "activations_beta": [0.6]}
+    return name, random_inputs(name, attributes, 4, draw.randint(1, 5), draw.randint(1, 9), seed), attributes
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_attributes_against_the_plugin(seed):
+    with seqfuse.use_path("reference"):  # which compiles nothing, so that the sweep can be wide
+        assert_agree(direct(*random_node(seed)), plugin(*random_node(seed)))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_attributes_in_a_model(seed):
+    model, feed = model_of(*random_node(seed))
+    assert_agree(infer(accelerate(model), feed), infer(model, feed))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_tensors_and_models_on_the_device(name, device):
+    (inputs, attributes), allowed = plain(name), 2e-6 if device == "cpu" else 1.2e-3
+    expected = plugin(name, inputs, attributes)
+    with trail.listening() as notes:
+        ours = direct(name, {role: torch.from_numpy(array).to(device) for role, array in inputs.items()}, attributes)
+    (note,) = notes
+    assert note.path != "reference" and all(result.device.type == device for result in ours)
+    assert_agree(ours, expected, allowed)
+    model, feed = model_of(name, inputs, attributes)
+    assert_agree(infer(accelerate(model, device), feed), expected, allowed)
+
+
+@pytest.mark.parametrize("name", ["lstm_cell", "gru_cell"])
+def test_a_cell_needs_no_bias(name):
+    inputs, attributes = plain(name)
+    assert_agree(
+        direct(name, inputs | {"B": None}, attributes), plugin(name, inputs | {"B": 0 * inputs["B"]}, attributes)
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_one_node_replaces_each_in_a_copy_with_the_same_ports(name):
+    model, _ = model_of(name, *plain(name), dynamic=True)
+    before, fast = types_in(model), accelerate(model)
+    assert types_in(model) == before
+    for result in (fast, accelerate(fast)):
+        assert [kind for kind in types_in(result) if kind not in ("Parameter", "Result")] == ["SeqfuseRecurrence"]
+    for new, old in zip(fast.inputs + fast.outputs, model.inputs + model.outputs, strict=True):
+        assert (new.names, new.partial_shape, new.element_type) == (old.names, old.partial_shape, old.element_type)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_batch_and_steps_are_dynamic_and_weights_are_packed_once(name):
+    from seqfuse.cpu import packing
+
+    inputs, attributes = plain(name)
+    # The compiled model outlives the others.
+    fast = compiled(accelerate(model_of(name, inputs, attributes, dynamic=True)[0]).clone())
+    gc.collect()
+    with mock.patch.object(Operator, "prepare") as prepare, mock.patch.object(packing, "compiled") as packer:
+        for steps, batch in [(1, 1), (9, 5), (3, 2), (4, 33)]:
+            feed = random_inputs(name, attributes, steps, batch, seed=steps)
+            feed = {role: array for role, array in feed.items() if role not in WEIGHTS}
+            assert_agree(fast(feed).to_tuple(), plugin(name, inputs | feed, attributes))
+    assert not prepare.called and not packer.called
+
+
+def test_reshape_and_asynchronous_requests():
+    inputs, attributes = plain("gru_sequence")
+    model, feed = model_of("gru_sequence", inputs, attributes)
+    fast = accelerate(model)
+    fast.reshape({"X": [3, -1, 6]})
+    assert fast.output(0).partial_shape == ov.PartialShape([3, 2, -1, 8])
+    queue, found = ov.AsyncInferQueue(compiled(fast), 3), {}
+    queue.set_callback(lambda request, scale: found.update({scale: [t.data.copy() for t in request.output_tensors]}))
+    for scale in range(1, 9):
+        queue.start_async(feed | {"X": scale * feed["X"]}, scale)
+    queue.wait_all()
+    for scale in range(1, 9):
+        assert_agree(found[scale], infer(model, feed | {"X": scale * feed["X"]}))
+
+
+def test_weights_that_are_inputs():
+    inputs, attributes = plain("lstm_sequence")
+    model, feed = model_of("lstm_sequence", inputs, attributes, constant=("W",))
+    fast = compiled(accelerate(model))
+    for R in (inputs["R"], -inputs["R"]):
+        assert_agree(fast(feed | {"R": R}).to_tuple(), plugin("lstm_sequence", inputs | {"R": R}, attributes))
+
+
+def test_compressed_weights_are_folded():
+    inputs, attributes = plain("gru_sequence")
+    inputs |= {role: inputs[role].astype(np.float16).astype(np.float32) for role in WEIGHTS}
+    model, feed = model_of(
+        "gru_sequence",
+        inputs,
+        attributes,
+        make_constant=lambda a: ops.convert(ops.constant(a.astype(np.float16)), "f32"),
+    )
+    fast = accelerate(model)
+    assert "Convert" not in types_in(fast)
+    assert_agree(infer(fast, feed), plugin("gru_sequence", inputs, attributes))
+
+
+def test_nodes_that_differ_only_in_their_weights_stay_apart():
+    inputs, _ = plain("gru_cell")
+    x, h = (ops.parameter(list(array.shape), np.float32) for array in list(inputs.values())[:2])
+    first, second = (ops.gru_cell(x, h, *(sign * inputs[role] for role in WEIGHTS), 8) for sign in (1, -1))
+    model, feed = ov.Model([ops.subtract(first, second)], [x, h]), list(inputs.values())[:2]
+    assert_agree(infer(accelerate(model), feed), infer(model, feed))
+
+
+def test_a_node_in_a_branch():
+    inputs, attributes = plain("gru_cell")
+    (body, feed), same = model_of("gru_cell", inputs, attributes), ops.parameter([3, 8], np.float32)
+    other, condition = ov.Model([ops.negative(same)], [same]), ops.parameter([], bool)
+    x, h = (ops.parameter(list(array.shape), np.float32) for array in feed.values())
+    branch = ops.if_op(condition.output(0))
+    branch.set_then_body(body)
+    branch.set_else_body(other)
+    branch.set_input(x.output(0), body.get_parameters()[0], None)
+    branch.set_input(h.output(0), body.get_parameters()[1], same)
+    model = ov.Model([branch.set_output(body.get_results()[0], other.get_results()[0])], [condition, x, h])
+    fast = accelerate(model)
+    (copy,) = (node for node in fast.get_ordered_ops() if node.get_type_name() == "If")
+    assert "SeqfuseRecurrence" in types_in(copy.get_then_body()) and "GRUCell" in types_in(body)
+    for taken in (True, False):
+        assert_agree(*(infer(own, [np.array(taken), *feed.values()]) for own in (fast, model)))
+
+
+@pytest.mark.parametrize(("element", "allowed"), [("f16", 1e-3), ("bf16", 8e-3), ("f64", 2e-6)])
+def test_other_precisions(element, allowed):
+    inputs, attributes = plain("gru_cell")
+    inputs = {role: np.round(array * 32) / 32 for role, array in inputs.items()}  # exact in each
+    x, h = (ops.parameter(list(array.shape), np.float32) for array in list(inputs.values())[:2])
+    weights = [ops.constant(inputs[role], getattr(ov.Type, element)) for role in WEIGHTS]
+    cell = ops.gru_cell(ops.convert(x, element), ops.convert(h, element), *weights, 8)
+    fast = accelerate(ov.Model([ops.convert(cell, "f32")], [x, h]))
+    assert_agree(infer(fast, list(inputs.values())[:2]), plugin("gru_cell", inputs, attributes), allowed)
+
+
+def test_a_failure_inside_a_request_is_reported_and_gives_nan(caplog):
+    model, feed = model_of("lstm_sequence", *plain("lstm_sequence"), dynamic=True)
+    results = infer(accelerate(model), feed | {"sequence_lengths": np.array([1, 2, 99])})
+    assert [result.shape for result in results] == [(3, 2, 5, 8), (3, 2, 8), (3, 2, 8)]
+    assert all(np.isnan(result).all() for result in results)
+    assert "LSTMSequence node 'recurrent' failed" in caplog.text and "must lie in 0..5" in caplog.text
+
+
+def test_accelerate_refuses_what_it_cannot_run():
+    inputs, attributes = plain("gru_sequence")
+    model, _ = model_of("gru_sequence", inputs, attributes | {"activations": ["sigmoid", "swish"]})
+    with pytest.raises(ValueError, match="GRUSequence node 'recurrent': unknown activation 'swish'"):
+        accelerate(model)
+    with pytest.raises(TypeError, match=r"expected an openvino\.Model"):
+        accelerate("model.xml")
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "complaint"),
+    [
+        ({"hidden_size": None}, ValueError, "requires the attribute hidden_size"),
+        ({"direction": None}, ValueError, "requires the attribute direction"),
+        ({"layout": 1}, ValueError, "unknown attribute 'layout'"),
+        ({"activations": ["sigmoid", "softsign"]}, ValueError, "unknown activation 'softsign'"),
+        ({"activations": ["sigmoid", "tanh"] * 2}, ValueError, "activations must list 2"),
+        ({"linear_before_reset": True}, ValueError, r"B must have shape \[directions = 2, 4 \* hidden_size = 32\]"),
+        ({"direction": "FORWARD"}, ValueError, "R must have shape"),
+        ({"B": None}, TypeError, "B is required"),
+        ({"initial_hidden_state": np.zeros((2, 3, 8), np.float32)}, ValueError, "initial_hidden_state must have shape"),
+        ({"sequence_lengths": np.array([1, 2, 6], np.uint8)}, ValueError, r"sequence_lengths.*0\.\.5"),
+    ],
+)
+def test_wrong_arguments(change, kind, complaint):
+    inputs, attributes = plain("gru_sequence")
+    with pytest.raises(kind, match=complaint):
+        seqfuse.openvino.gru_sequence(**inputs | attributes | change)
+
+
+def test_silero_hears_the_same_speech():
+    model, zeros = ov.Core().read_model(silero_file("silero_vad_16k_sequence.onnx")), np.zeros((1, 1, 128), np.float32)
+    fast, feed = accelerate(model), {"input": silero_frames(), "h": zeros, "c": zeros}
+    (fused,) = (node for node in fast.get_ordered_ops() if node.get_type_name() == "SeqfuseRecurrence")
+    assert fused.get_input_size() == 4  # its weights, which come out of Concat nodes, were folded
+    np.testing.assert_allclose(infer(fast, feed)[0], infer(model, feed)[0], rtol=0, atol=1e-5)
