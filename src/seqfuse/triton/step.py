@@ -1,0 +1,65 @@
+"""The step path: a kernel or two for every step. It serves any cell and any size."""
+
+import importlib.util
+from typing import NamedTuple
+
+import torch
+
+from seqfuse.core.contract import Declined, Gradients, Layer, Problem, round_up
+from seqfuse.core.device import Gpu
+from seqfuse.core.reads import reads_state
+from seqfuse.triton.step_tilings import Stage, Tiling, best
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+class StepPlan(NamedTuple):
+    problem: Problem
+    forward_tilings: tuple[Tiling, ...]  # for each stage, in the order that they run
+    backward_tilings: tuple[Tiling, ...]
+    cost: float
+
+    def forward(self, layer: Layer) -> None:
+        from seqfuse.triton import step_loops
+
+        step_loops.forward(self.problem, self.forward_tilings, layer)
+
+    def backward(self, layer: Layer, gradients: Gradients) -> None:
+        from seqfuse.triton import step_loops
+
+        step_loops.backward(self.problem, self.backward_tilings, layer, gradients)
+
+
+def stages(problem: Problem) -> tuple[list[Stage], list[Stage]]:
+    """The products of a step of the forward pass, and of the backward pass."""
+    cell, hidden, h_size = problem.cell, problem.pitch, round_up(problem.state_sizes[0], 8)
+    exact = problem.dtype == torch.float32 and not problem.tf32
+
+    def stage(gates: int, units: int, depth: int) -> Stage:
+        fusable = not cell.late
+        return Stage(problem.directions, problem.batch, gates, units, depth, problem.dtype.itemsize, exact, fusable)
+
+    forward, backward = [stage(cell.gates, hidden, h_size)], [stage(1, h_size, cell.gates * hidden)]
+    if problem.proj_size:
+        forward.append(stage(1, h_size, hidden))
+        backward.append(stage(1, hidden, h_size))
+    return forward, backward if problem.training else []
+
+
+def check_gpu(dtype: torch.dtype, gpu: Gpu) -> None:
+    if not _HAS_TRITON:
+        raise Declined("it needs Triton")
+    if gpu.capability < ((8, 0) if dtype == torch.bfloat16 else (7, 5)):
+        raise Declined("Triton cannot compute in {} on compute capability {}.{}".format(dtype, *gpu.capability))
+
+
+def plan(problem: Problem, gpu: Gpu | None) -> StepPlan:
+    assert gpu is not None
+    check_gpu(problem.dtype, gpu)
+    if problem.proj_size and (
+        reads_state(problem.cell, 0) or problem.cell.late or problem.proj_size > problem.hidden_size
+    ):
+        raise Declined("a projection must make h smaller, and only `weight_hh` may read it")
+    forward, backward = ([best(stage, gpu) for stage in own] for own in stages(problem))
+    cost = sum(cost for cost, _ in forward + backward)
+    return StepPlan(problem, tuple(tiling for _, tiling in forward), tuple(tiling for _, tiling in backward), cost)
