@@ -1,0 +1,186 @@
+"""The forward and backward pass of a single step: check, choose a plan, and allocate. See `core.single`."""
+
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqfuse import cells, reference
+from seqfuse.core import blas
+from seqfuse.core.contract import Declined, Weights
+from seqfuse.core.single import FIRST_STATE, Operands, Plan, Problem
+from seqfuse.ops import paths
+from seqfuse.triton.step import check_gpu
+
+CELLS = {"lstm": cells.LSTM, "gru": cells.GRU, "rnn_tanh": cells.RNN_TANH, "rnn_relu": cells.RNN_RELU}
+
+_PLANNERS = {"step": "seqfuse.triton.single", "cpu": "seqfuse.cpu.single"}
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class Choice(NamedTuple):
+    path: str
+    plan: Plan | None  # the reference path needs none
+    reason: str
+    problem: Problem
+
+
+def _expectations(cell: str, operands: Sequence[Any]) -> list[tuple[str, Any, tuple[int, ...]]]:
+    """The name, value and right shape of each operand that must be there, states last."""
+    gates, whole = CELLS[cell].gates, operands[1] is None
+    first, states = "input" if whole else "input_gates", operands[FIRST_STATE:]
+    for name, matrix in [(first, operands[0]), ("weight_ih", operands[2]) if whole else ("hidden_gates", operands[1])]:
+        if not isinstance(matrix, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(matrix).__name__}")
+        if matrix.dim() != 2:
+            raise RuntimeError(f"{name} must be 2D, got {list(matrix.shape)}")
+    batch, hidden = operands[0].shape[0], (operands[2].shape[0] if whole else operands[0].shape[1]) // gates
+    width = gates * hidden
+    if whole:
+        size = operands[2].shape[1]
+        expected = [("weight_ih", operands[2], (width, size)), ("weight_hh", operands[3], (width, hidden))]
+        expected += [(first, operands[0], (batch, size))]
+    else:
+        expected = [(first, operands[0], (batch, width)), ("hidden_gates", operands[1], (batch, width))]
+    biases = zip(("bias_ih", "bias_hh") if whole else ("input_bias", "hidden_bias"), operands[4:FIRST_STATE])
+    vectors = [(name, bias, (width,)) for name, bias in biases if bias is not None]
+    names = ["hx"] if len(states) == 1 else ["hx[0]", "hx[1]"]
+    named = zip(names, states) if whole else [("h" if len(states) == 1 else "c", states[-1])]
+    return [*expected, *vectors, *[(name, state, (batch, hidden)) for name, state in named]]
+
+
+def check(cell: str, operands: Sequence[Any]) -> None:
+    """Kernels trust what they are given, so nothing may pass that does not fit."""
+    expected, input, last = _expectations(cell, operands), operands[0], operands[-1]
+    if not input.is_floating_point():
+        raise RuntimeError(
+            f"{'input' if operands[1] is None else 'input_gates'} must be floating point, got {input.dtype}"
+        )
+    wide = input.dtype in _HALVES and isinstance(last, Tensor) and last.dtype == torch.float32
+    for name, value, shape in expected:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        if value.shape != shape:
+            raise RuntimeError(f"Expected {name} of size {list(shape)}, got {list(value.shape)}")
+        dtype = torch.float32 if wide and name in ("h", "c", "hx", "hx[0]", "hx[1]") else input.dtype
+        if value.dtype != dtype:
+            raise RuntimeError(f"{name} must have dtype {dtype} for an input in {input.dtype}, got {value.dtype}")
+        if value.device != input.device:
+            raise RuntimeError(f"{name} must be on the same device as the input, {input.device}, got {value.device}")
+
+
+def on_reference(cell: str, *operands: Any) -> tuple[Tensor, ...]:
+    wide: list[Any] = [None if tensor is None else reference.widen(tensor) for tensor in operands]
+    (input, hidden, ih, hh, bias_ih, bias_hh), state, own = wide[:FIRST_STATE], tuple(wide[FIRST_STATE:]), CELLS[cell]
+    if hidden is None:
+        input_gates = torch.nn.functional.linear(input, ih, bias_ih)
+        following = reference.step(own, Weights(ih, hh, bias_ih, bias_hh), input_gates, state)
+    else:
+        wx, wh = (gates if bias is None else gates + bias for gates, bias in ((input, bias_ih), (hidden, bias_hh)))
+        following = tuple(own.function(wx.tensor_split(own.gates, -1), wh.tensor_split(own.gates, -1), state))
+    return tuple(part.to(operands[-1].dtype) for part in following)
+
+
+def problem_of(cell: str, operands: Sequence[Any], training: bool) -> Problem:
+    input, state, biases = operands[0], operands[-1], (operands[4] is not None, operands[5] is not None)
+    input_size, (batch, hidden_size) = input.shape[1] if operands[1] is None else 0, state.shape
+    return Problem(
+        cells.trace(CELLS[cell]), input_size, hidden_size, batch, input.dtype, state.dtype, *biases, training
+    )
+
+
+def _multiply(out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False) -> None:
+    if out.is_cuda:  # As torch's cells do, follow the switch of matrix products.
+        tf32 = torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+        blas.matmul(out, a, b, tf32=tf32, accumulate=accumulate)
+    elif accumulate:
+        out += torch.mm(a, b)
+    else:
+        torch.mm(a, b, out=out)
+
+
+class _AroundGates(NamedTuple):
+    """A whole cell as the library's products and a plan for gates only."""
+
+    gates: Plan
+    split: bool
+
+    def forward(self, operands: Any, following: Sequence[Tensor], tape: Tensor | None) -> None:
+        input, _, ih, hh = operands[:4]
+        wx = input.new_empty((input.shape[0], ih.shape[0]))
+        wh = torch.empty_like(wx)
+        _multiply(wx, input, ih.t())
+        _multiply(wh, operands[FIRST_STATE].to(hh.dtype), hh.t())
+        self.gates.forward((wx, wh, None, None, *operands[4:]), following, tape)
+
+    def backward(self, operands: Any, tape: Tensor, incoming: Sequence[Tensor | None], gradients: Operands) -> None:
+        input, _, ih, hh = operands[:4]
+        wx = input.new_empty((input.shape[0], ih.shape[0]))
+        wh = torch.empty_like(wx) if self.split else wx
+        self.gates.backward(operands, tape, incoming, (wx, wh, None, None, *gradients[4:]))
+        if gradients[0] is not None:
+            _multiply(gradients[0], wx, ih)
+        if gradients[2] is not None:
+            _multiply(gradients[2], wx.t(), input)
+        if gradients[3] is not None:
+            _multiply(gradients[3], wh.t(), operands[FIRST_STATE].to(hh.dtype))
+        if (grad_h := gradients[FIRST_STATE]) is not None:
+            _multiply(grad_h, wh, hh, accumulate=True)
+
+
+def _plan(problem: Problem, device: torch.device, forced: str | None) -> tuple[str, Plan]:
+    if device.type not in ("cpu", "cuda"):
+        raise Declined(f"there are no kernels for {device.type} devices")
+    if problem.dtype not in (torch.float32, *_HALVES):
+        raise Declined(f"no kernel computes in {problem.dtype}")
+    gpu = paths.gpu_of(device)
+    path = "cpu" if gpu is None else "step"
+    if forced not in (None, path):
+        raise Declined("forced by use_path" if forced == "reference" else f"a single step here runs on the {path} path")
+    if gpu is not None:
+        check_gpu(problem.dtype, gpu)
+    planner = importlib.import_module(_PLANNERS[path]).plan
+    try:
+        return path, planner(problem, gpu)
+    except Declined:
+        return path, _AroundGates(planner(problem._replace(input_size=0), gpu), bool(problem.cell.split))
+
+
+@functools.lru_cache(4096)
+def choose(problem: Problem, device: torch.device, forced: str | None) -> Choice:
+    try:
+        return Choice(*_plan(problem, device, forced), "forced by use_path" if forced else "", problem)
+    except Declined as objection:
+        return Choice("reference", None, paths.fall_back(str(objection), forced).reason, problem)
+
+
+def allocate(problem: Problem, operands: Sequence[Any]) -> tuple[tuple[Tensor, ...], Tensor | None]:
+    """The next states, and the tape if training. The operands are contiguous."""
+    state = operands[-1]
+    following = (
+        (torch.empty_like(state),)
+        if len(operands) == FIRST_STATE + 1
+        else (torch.empty_like(state), torch.empty_like(state))
+    )
+    return following, operands[0].new_empty(problem.tape_shape) if problem.training else None
+
+
+def backward(
+    plan: Plan, problem: Problem, operands: Sequence[Any], tape: Tensor, incoming: Operands, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """The operands' gradients. Those of the two gates may be one tensor, and may be there unwanted."""
+    gradients = [torch.empty_like(operand) if want else None for operand, want in zip(operands[2:], wanted[2:])]
+    if problem.input_size:
+        gradients[:0] = torch.empty_like(operands[0]) if wanted[0] else None, None
+    else:
+        wx = torch.empty_like(operands[0])
+        gradients[:0] = wx, torch.empty_like(wx) if problem.cell.split else wx
+    plan.backward(operands, tape, [None if grad is None else grad.contiguous() for grad in incoming], gradients)
+    return gradients
+
+
+def dense(operands: Sequence[Any]) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in operands]
