@@ -1,6 +1,7 @@
 """Measurements as pictures. Importing this needs matplotlib."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,23 +11,22 @@ from matplotlib.axes import Axes
 from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 
-from seqfuse.bench.record import Measurement, Refused, geometric_mean
+from seqfuse.bench.record import Measurement, Refused
 from seqfuse.bench.tables import figure, grouped, hardware
 
 _COLOURS = ("#1f6fb4", "#f08c1e", "#3a9c5a", "#8e5bb5")
 
 
 def check_format(file: Path) -> None:
-    formats = Figure().canvas.get_supported_filetypes()
-    if file.suffix[1:].lower() not in formats:
+    if file.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise Refused(f"--plot expects a file ending in .png, .svg or .pdf, got {file}")
 
 
 def save(picture: Figure, file: Path) -> None:
     """With no date and no random names in it, so that equal data gives an equal file."""
-    metadata = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}.get(file.suffix.lower())
+    date = {".svg": "Date", ".pdf": "CreationDate"}.get(file.suffix.lower())
     with matplotlib.rc_context({"svg.hashsalt": "seqfuse"}):
-        picture.savefig(file, dpi=130, **({"metadata": metadata} if metadata else {}))
+        picture.savefig(file, dpi=130, metadata={date: None} if date else None)
 
 
 def _tidy(axes: Axes) -> None:
@@ -63,7 +63,7 @@ def bars(rows: Sequence[Measurement]) -> Figure:
         for dtype, series in grouped(group, lambda row: row.dtype).items():
             index, ratios = dtypes.index(dtype), [_speed_up(row) for row in series]
             places = np.array([*(names.index(row.name) for row in series), len(names) + 0.3])
-            ratios.append(geometric_mean(ratios))
+            ratios.append(statistics.geometric_mean(ratios))
             places += thickness * (index - (len(dtypes) - 1) / 2)
             legend[dtype] = axes.barh(places, ratios, thickness, color=_COLOURS[index % len(_COLOURS)])
             labels = [f"{ratio:.{2 if ratio < 2 else 1}f}" for ratio in ratios]  # a narrow loss must not read as 1.0

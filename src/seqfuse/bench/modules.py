@@ -17,7 +17,7 @@ class Modules(NamedTuple):
 
 def flatten_for_cudnn(rnn: nn.RNNBase) -> None:
     """`flatten_parameters` passes over bfloat16, which would leave cuDNN to copy the weights on every call."""
-    weights = list(rnn.parameters())
+    weights: list[Tensor] = list(rnn.parameters())
     if weights[0].is_cuda and weights[0].dtype == torch.bfloat16 and torch.backends.cudnn.is_available():
         from torch.backends.cudnn.rnn import get_cudnn_mode
 
@@ -43,7 +43,8 @@ def random(setting: Setting, *shape: int) -> Tensor:
 
 
 def rounds_to_tf32(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.backends.cudnn.rnn.fp32_precision == "tf32"
+    cudnn: Any = torch.backends.cudnn
+    return device.type == "cuda" and cudnn.rnn.fp32_precision == "tf32"
 
 
 def path_of(module: nn.Module, *inputs: Any) -> str:

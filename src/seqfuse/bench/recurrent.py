@@ -1,7 +1,7 @@
 """The benchmark of a recurrent layer."""
 
 import multiprocessing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 import seqfuse
 from seqfuse.bench import modules, runtimes
-from seqfuse.bench.compare import Accuracy, Call, Mismatch, Setting, compare, relative_error, require_memory, verify
+from seqfuse.bench.compare import Accuracy, Mismatch, Setting, compare, relative_error, require_memory, verify
 from seqfuse.bench.record import Measurement
 from seqfuse.bench.workloads import GATES, Workload
 
@@ -44,7 +44,7 @@ def _draw(workload: Workload, setting: Setting) -> Batch:
     return Batch(input, modules.random(setting, rows, workload.directions * workload.hidden), present, workload.packed)
 
 
-def _bind(module: nn.Module, batch: Batch, backward: bool) -> Call:
+def _bind(module: nn.Module, batch: Batch, backward: bool) -> Callable[[], tuple]:
     """The call that is timed. It gives the output, the final state and the gradients."""
     argument = batch.argument()
     input = argument.data if isinstance(argument, PackedSequence) else argument
@@ -52,7 +52,7 @@ def _bind(module: nn.Module, batch: Batch, backward: bool) -> Call:
         return lambda: (*module(argument), ())
     leaves, incoming = [input, *module.parameters()], batch.incoming.unflatten(0, input.shape[:-1])
 
-    def train() -> object:
+    def train() -> tuple:
         output, state = module(argument)
         return output, state, torch.autograd.grad(output.data if batch.packed else output, leaves, incoming)
 

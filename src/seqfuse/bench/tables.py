@@ -19,6 +19,12 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
 
+    @staticmethod
+    def of_columns(title: str, columns: Sequence[Sequence[str]]) -> "Table":
+        """Each column starts with its header."""
+        header, *rows = map(list, zip(*columns))
+        return Table(title, header, rows)
+
 
 class Column(NamedTuple):
     header: str
@@ -123,8 +129,7 @@ def summary(rows: Sequence[Measurement]) -> list[Table]:
                 extremes = (worst(group, key=ratio) for group in groups.values())
                 columns.append([header, *(figure(geometric_mean(map(ratio, group)), "x") for group in groups.values())])
                 columns.append(["worst", *(f"{figure(ratio(row), 'x')} {row.name}" for row in extremes)])
-        header, *body = map(list, zip(*columns))
-        tables.append(Table(f"{title}: geometric means of the speed-up, and of the share of memory", header, body))
+        tables.append(Table.of_columns(f"{title}: geometric means of the speed-up and the share of memory", columns))
     return tables
 
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from seqfuse.cli import bench, info
+from seqfuse.cli import bench, info, ladder
 
 app = typer.Typer(
     help="Fused LSTM, GRU, attention and linear layers for PyTorch.",
@@ -11,4 +11,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(bench.app, name="bench")
+app.command()(ladder.ladder)
 app.command()(info.info)
