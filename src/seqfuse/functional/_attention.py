@@ -74,7 +74,8 @@ def _mask(mask: Tensor, query: Tensor, keys: int) -> Tensor:
 
 
 def _lengths(lengths: checks.Lengths, query: Tensor, keys: int) -> Tensor:
-    lengths = checks.lengths(lengths, keys, query.shape[0] if query.dim() > 2 else 1, query.device).contiguous()
+    time_major = query.new_empty((keys, query.shape[0] if query.dim() > 2 else 1, 0))
+    lengths = checks.lengths(lengths, time_major).contiguous()
     return lengths.repeat_interleave(math.prod(query.shape[1:-3])) if query.dim() > 4 else lengths
 
 

@@ -68,7 +68,7 @@ def autocast(*tensors: Any) -> Sequence[Any]:
     if not torch._C._is_any_autocast_enabled():
         return tensors
     device = tensors[0].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     dtype, eligible = torch.get_autocast_dtype(device), (torch.float32, torch.float16, torch.bfloat16)
     return [t.to(dtype) if t is not None and t.dtype in eligible else t for t in tensors]
