@@ -8,7 +8,9 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from seqfuse.bench import attention as attention_benchmark
 from seqfuse.bench import cell as cell_benchmark
+from seqfuse.bench import linear as linear_benchmark
 from seqfuse.bench import record, recurrent, tables, workloads
 from seqfuse.bench.compare import Setting
 from seqfuse.bench.record import Measurement, Refused
@@ -23,6 +25,14 @@ class Cell(StrEnum):
     lstm = "lstm"
     gru = "gru"
     rnn = "rnn"
+
+
+class Activation(StrEnum):
+    relu = "relu"
+    gelu = "gelu"
+    silu = "silu"
+    tanh = "tanh"
+    sigmoid = "sigmoid"
 
 
 def _stacks(
@@ -96,6 +106,63 @@ def cell(
         raise Refused(f"expected lstm, gru or rnn, and then HIDDEN BATCH; got {' '.join(words or [])}") from None
     run = partial(cell_benchmark.run, kind.upper(), hidden, batch)
     Presentation(json, output).present(*_each(kind, run, o.settings_of(device, dtypes, backward, both, seconds)))
+
+
+@app.command()
+@refusals()
+def linear(
+    sizes: Annotated[
+        list[int] | None,
+        Argument(metavar="[BATCH IN OUT]", help="Default: 4096 1024 4096, on a CPU 256 1024 1024.", show_default=False),
+    ] = None,
+    activation: Annotated[Activation | None, Option(help="Applied to the result.")] = None,
+    device: o.Device = None,
+    dtypes: o.Dtypes = None,
+    backward: o.Backward = False,
+    both: o.Both = False,
+    seconds: o.Seconds = None,
+    json: o.Json = False,
+    output: o.Output = None,
+) -> None:
+    """A fully connected layer; with --backward, each gradient too."""
+    settings = o.settings_of(device, dtypes, backward, both, seconds)
+    usual = (256, 1024, 1024) if settings[0].device.type == "cpu" else (4096, 1024, 4096)
+    batch, inputs, outputs = o.sizes_of(sizes, **dict(zip(("BATCH", "IN", "OUT"), usual)))
+    run = partial(linear_benchmark.run, batch, inputs, outputs, activation=activation and str(activation))
+    Presentation(json, output).present(*_each("linear", run, settings))
+
+
+@app.command()
+@refusals()
+def attention(
+    sizes: Annotated[
+        list[int] | None,
+        Argument(
+            metavar="[BATCH TOKENS EMBED HEADS]",
+            help="Default: 16 512 768 12, on a CPU 4 256 384 12.",
+            show_default=False,
+        ),
+    ] = None,
+    causal: Annotated[bool, Option("--causal")] = False,
+    window: Annotated[int | None, Option(min=0, help="Keys on each side of a query.")] = None,
+    ragged: Annotated[bool, Option("--ragged", help="Lengths from a tenth of the tokens to all.")] = False,
+    kernel: Annotated[bool, Option("--kernel", help="Dense, on seqfuse's own kernel.")] = False,
+    device: o.Device = None,
+    dtypes: o.Dtypes = None,
+    backward: o.Backward = False,
+    both: o.Both = False,
+    seconds: o.Seconds = None,
+    json: o.Json = False,
+    output: o.Output = None,
+) -> None:
+    """MultiheadAttention; with --window, --ragged or --kernel, the attention function alone."""
+    settings = o.settings_of(device, dtypes, backward, both, seconds)
+    usual = (4, 256, 384, 12) if settings[0].device.type == "cpu" else (16, 512, 768, 12)
+    batch, tokens, embed, heads = o.sizes_of(sizes, **dict(zip(("BATCH", "TOKENS", "EMBED", "HEADS"), usual)))
+    run = partial(
+        attention_benchmark.run, batch, tokens, embed, heads, causal=causal, window=window, ragged=ragged, kernel=kernel
+    )
+    Presentation(json, output).present(*_each("attention", run, settings))
 
 
 @app.command()
