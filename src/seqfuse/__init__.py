@@ -1,7 +1,8 @@
 """Drop-in PyTorch LSTM, GRU, attention and linear layers on fused kernels, for GPU and CPU."""
 
 from seqfuse import functional, nn
+from seqfuse.convert import accelerate, restore
 from seqfuse.ops.paths import use_path
 from seqfuse.report import explain
 
-__all__ = ["explain", "functional", "nn", "use_path"]
+__all__ = ["accelerate", "explain", "functional", "nn", "restore", "use_path"]

@@ -1,0 +1,145 @@
+"""`accelerate` and `restore`. Both change only a module's class, so whatever refers to it or its parameters holds."""
+
+import copyreg
+import functools
+import inspect
+import types
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import Module
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
+
+from seqfuse import nn
+from seqfuse.nn.attention import route_through_attention
+from seqfuse.nn.dynamo import allow_recurrent_layers
+
+Model = TypeVar("Model", bound=Module)
+
+_NAMES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell", "MultiheadAttention")
+_OURS: dict[type, type] = {getattr(torch.nn, name): getattr(nn, name) for name in _NAMES}
+_TORCHS: dict[type, type] = {ours: theirs for theirs, ours in _OURS.items()} | {nn.Linear: torch.nn.Linear}
+# What torch's `forward` goes through and ours does not, so that an override would be lost.
+_BYPASSED = ("check_input", "check_forward_args", "permute_hidden", "_update_flat_weights")
+
+
+def is_ours(module: Module) -> bool:
+    return any(cls.__module__.startswith("seqfuse.nn.") for cls in type(module).__mro__)
+
+
+def _torch_base(cls: type) -> type | None:
+    return next((base for base in cls.__mro__ if base in _OURS), None)
+
+
+def _names_in(function: Any) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return () if code is None else code.co_names
+
+
+def obstacle(module: Module) -> str | None:
+    """Why this module, which is one of torch's layers, could behave differently if it were converted."""
+    base = _torch_base(type(module))
+    if base is None or is_ours(module):
+        return None
+    if "forward" in vars(module):
+        return "its forward was replaced on the instance"
+    for name in sorted(set(dir(_OURS[base])) - set(dir(base)) - set(getattr(base, "__constants__", ()))):
+        if not name.startswith("__") and hasattr(module, name):
+            return f"it has an attribute {name}, which means something else to seqfuse"
+    classes = type(module).__mro__
+    for cls in classes[: classes.index(base)]:
+        methods = {name: _names_in(value) for name, value in vars(cls).items() if inspect.isfunction(value)}
+        if overridden := [name for name in _BYPASSED if name in methods]:
+            return f"{cls.__name__} overrides {overridden[0]}, which seqfuse does not call"
+        if any("_flat_weights" in names for names in methods.values()):
+            return f"{cls.__name__} uses _flat_weights, which seqfuse does not read"
+        if "forward" in vars(cls) and not any({"super", "forward"} <= set(names) for names in methods.values()):
+            return f"{cls.__name__}.forward does not call super().forward"
+    return None
+
+
+def _blank(original: type) -> Any:
+    """Pickles name this function, in place of a class that exists only in the process which made it."""
+    return object.__new__(_accelerated(original))
+
+
+@functools.cache
+def _accelerated(original: type) -> type:
+    """For a subclass, a class that puts ours between it and torch's, where its `super()` calls find it."""
+    if original in _OURS:
+        return _OURS[original]
+
+    def reduce(self: Module, protocol: int) -> Any:
+        reduced = original.__reduce_ex__(self, max(protocol, 2))  # type: ignore[call-arg, arg-type]
+        return (_blank, (original,), *reduced[2:]) if reduced[0] is copyreg.__newobj__ else reduced  # type: ignore[attr-defined]
+
+    members = {"__module__": original.__module__, "__doc__": original.__doc__, "__reduce_ex__": reduce}
+    bases = (original, _OURS[_torch_base(original) or original])
+    cls = types.new_class(original.__name__, bases, exec_body=lambda namespace: namespace.update(members))
+    _TORCHS[cls] = original
+    return cls
+
+
+def _switch(module: Module, cls: type) -> None:
+    if is_parametrized(module):  # torch puts a class on top, and expects the real one to be its only base
+        members = {name: value for name, value in vars(type(module)).items() if name not in ("__dict__", "__weakref__")}
+        cls = type(type(module).__name__, (cls,), members)
+    module.__class__ = cls
+
+
+def _modules(model: Module) -> list[tuple[str, Module]]:
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    return list(model.named_modules())
+
+
+def accelerate(model: Model) -> Model:
+    """Convert torch's recurrent layers, cells and `MultiheadAttention` in `model`, in place, and return it.
+
+    A subclass keeps its own `forward`. One that cannot be converted safely stays as it is, and `explain` says why.
+    """
+    modules = [module for _, module in _modules(model)]
+    for module in modules:
+        if _torch_base(type(module)) and not is_ours(module) and obstacle(module) is None:
+            _switch(module, _accelerated(type_before_parametrizations(module)))
+            if isinstance(module, torch.nn.RNNBase):
+                allow_recurrent_layers()
+    for module in modules:
+        route_through_attention(module)
+    return model
+
+
+def _check_restorable(name: str, module: Module) -> None:
+    cls, where = type_before_parametrizations(module), f"cannot restore {name or 'the model'}"
+    if cls not in _TORCHS:
+        raise ValueError(f"{where}: torch has no class like {cls.__name__}")
+    for option in _options(cls):
+        if value := getattr(module, option):
+            raise ValueError(f"{where}: torch's {cls.__name__} has no {option}={value!r}")
+
+
+def _options(cls: type) -> tuple[str, ...]:
+    """Those that torch lacks. Each is off when false."""
+    if issubclass(cls, torch.nn.RNNBase):
+        return "reverse", "recurrent_dropout"
+    return ("activation",) if issubclass(cls, torch.nn.Linear) else ()
+
+
+def restore(model: Model) -> Model:
+    """Give every seqfuse module in `model` its torch class, in place, and return it.
+
+    Raises `ValueError`, and changes nothing, if a module has an option that torch lacks.
+    """
+    modules = _modules(model)
+    ours = [(name, module) for name, module in modules if is_ours(module)]
+    for name, module in ours:
+        _check_restorable(name, module)
+    for _, module in ours:
+        _switch(module, _TORCHS[type_before_parametrizations(module)])
+        for option in _options(type(module)):
+            vars(module).pop(option, None)
+        if isinstance(module, torch.nn.RNNBase):
+            module._init_flat_weights()  # cuDNN wants them in one block
+    for _, module in modules:
+        route_through_attention(module)
+    return model
