@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqfuse.nn.transfer import is_readable, upload
+from seqfuse.nn import transfer
 
 Lengths = Tensor | Sequence[int]
 
@@ -77,35 +77,44 @@ def _as_tensor(name: str, values: Any, holds: str, if_empty: torch.dtype) -> Ten
     try:
         tensor = torch.tensor(values, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a tensor or a list of {holds}, got {values!r:.80}: {error}") from None
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(f"{name} must be a tensor or a list of {holds}, got {values!r:.80}: {error}") from None
     return tensor if tensor.numel() else tensor.to(if_empty)
 
 
-def lengths(lengths: Lengths, steps: int, batch: int, device: torch.device) -> Tensor:
-    """The lengths as int32 on `device`. The host never waits for the device here."""
+def _lengths_tensor(lengths: Lengths, batch: int, input: Tensor) -> Tensor:
     if not isinstance(lengths, Tensor):
         lengths = _as_tensor("lengths", lengths, "integers", torch.int32)
     if lengths.dtype not in _INTEGERS:
         raise TypeError(f"lengths must hold integers, got {lengths.dtype}")
     if lengths.shape != (batch,):
         raise ValueError(f"lengths must have shape [{batch}], one for each sequence, got {list(lengths.shape)}")
-    if lengths.is_meta and device.type != "meta":
-        _is_on("lengths", lengths, device)
-    if (lengths.is_cpu or device.type == "cpu") and is_readable(lengths):
-        values = lengths.tolist()
-        if values and not 0 <= min(values) <= max(values) <= steps:
-            raise ValueError(f"lengths must lie in 0..{steps}, the number of steps, got {min(values)}..{max(values)}")
-        return upload(lengths, torch.int32, device)
-    # One lookup converts the lengths and, as all of torch's indexing does, asserts that they are in range.
-    index = lengths.to(device, lengths.dtype if lengths.dtype == torch.int32 else torch.int64, non_blocking=True)
-    return torch.arange(steps + 1, dtype=torch.int32, device=device).gather(0, index)
+    if lengths.is_meta:
+        _is_on("lengths", lengths, input.device)
+    return lengths
+
+
+def lengths(lengths: Lengths, input: Tensor) -> Tensor:
+    """The lengths of a time-major input, as int32 on its device."""
+    steps, batch, _ = input.shape
+    is_list = isinstance(lengths, list) and not torch.compiler.is_compiling()
+    if is_list and len(lengths) == batch and set(map(type, lengths)) == {int}:  # needs no tensor to check it
+        values = list(lengths)
+    else:
+        tensor = _lengths_tensor(lengths, batch, input)
+        if not ((tensor.is_cpu or input.is_cpu) and transfer.is_readable(tensor)):
+            return transfer.unread_lengths(tensor, steps, input)
+        values = tensor.tolist()
+    if values and not 0 <= min(values) <= max(values) <= steps:
+        raise ValueError(f"lengths must lie in 0..{steps}, the number of steps, got {min(values)}..{max(values)}")
+    return transfer.host_lengths(values, steps, input)
 
 
 def reset(reset: Tensor, input: Tensor) -> Tensor:
     """The mask as a tensor, in the input's layout."""
     if not isinstance(reset, Tensor):
         reset = _as_tensor("reset", reset, "booleans", torch.bool)
-        reset = upload(reset, reset.dtype, input.device)
+        reset = transfer.upload(reset, reset.dtype, input.device)
     if reset.shape != input.shape[:-1]:
         expected = f"{list(input.shape[:-1])}, the input's without its features"
         raise ValueError(f"reset must have shape {expected}, got {list(reset.shape)}")

@@ -90,7 +90,7 @@ def _checked(layer: SequenceLayer, stack: Stack, input: Tensor, hx: Any, batch: 
 
 
 def _masks(layer: SequenceLayer, input: Tensor) -> tuple[Tensor | None, Tensor | None, float]:
-    """`Call.recurrent_mask`, `keep` and `keep_scale`. They come from torch's generator, so seeds and checkpoints hold."""
+    """`Call.recurrent_mask`, `keep` and `keep_scale`. From torch's generator, so that checkpointing repeats them."""
     recurrent_mask, keep, keep_scale = None, None, 1.0
     layers, directions, h_size = layer.num_layers, 1 + layer.bidirectional, layer.proj_size or layer.hidden_size
     if layer.recurrent_dropout:
@@ -154,7 +154,7 @@ def _run(layer: SequenceLayer, stack: Stack, input: Any, hx: Any, lengths: Any, 
     elif batch_first:
         input = input.transpose(0, 1)
     if lengths is not None:
-        lengths = checks.lengths(lengths, input.shape[0], input.shape[1], input.device)
+        lengths = checks.lengths(lengths, input)
 
     output, final = _run_padded(layer, stack, input, parameters, state, lengths, reset)
     if not batched:
