@@ -72,24 +72,26 @@ def _indirect(stack: Stack, call: Call, mode: str) -> Result:
 
 def recurrence(stack: Stack, call: Call) -> Result:
     """The output [T, B, D * P] and the final state. The caller has checked every shape, dtype and device."""
-    input, mode = call.input, eager.mode(*stacks.leaves_of(call))
+    input, leaves = call.input, stacks.leaves_of(call)
+    mode = eager.mode(*leaves)
     if mode != eager.DIRECT or input.is_meta:
         return _indirect(stack, call, mode)
+    if torch._C._is_any_autocast_enabled():  # the caller has cast what should be
+        with torch._C._DisableAutocast():
+            return recurrence(stack, call)
     if input.numel() == 0:
         trail.note("reference", "the input is empty")
         return on_reference(stack, call)
     if obstacle := stacks.unfusable(stack.cell):
         return _fall_back(stack, call, obstacle)
 
-    call = stacks.dense_call(call)
-    leaves = stacks.leaves_of(call)
     problem = problem_of(stack, call, eager.needs_grad(*leaves), tf32_allowed())
     path, plan, reason = paths.choose(problem, input.device, trail.local.forced)
     trail.note(path, reason)
     if plan is None:
         return on_reference(stack, call)
-    with torch._C._DisableAutocast():
-        if not problem.training:
-            return passes.forward(plan, problem, call)[:2]
-        output, *final = _Recurrence.apply((stack, plan, problem, call), *leaves)
+    call = stacks.dense_call(call)
+    if not problem.training:
+        return passes.forward(plan, problem, call)[:2]
+    output, *final = _Recurrence.apply((stack, plan, problem, call), *stacks.leaves_of(call))
     return output, tuple(final)

@@ -5,6 +5,7 @@ compiled, does it see whether gradients are wanted. It then calls `recurrence_fo
 `recurrence_backward`. Those two are told the switches, so both choose the same path.
 """
 
+import ctypes
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -37,11 +38,8 @@ _library.define(f"recurrence_backward({_CALL}, {_STACK}, {_CHOICE}, {_GRADIENTS}
 _cells = {"lstm": cells.LSTM, "gru": cells.GRU, "rnn_tanh": cells.RNN_TANH, "rnn_relu": cells.RNN_RELU}
 
 
-def name_of(cell: Cell) -> str | None:
-    """What the operators call this cell, or None if it cannot be fused.
-
-    A user's cell is named by its equations, since compilers cache by name across processes and edits.
-    """
+def _register(cell: Cell) -> str | None:
+    """A user's cell is named by its equations, since compilers cache by name across processes and edits."""
     if stacks.unfusable(cell):
         return None
     equations, digest = cells.trace(cell), hashlib.sha256()
@@ -60,13 +58,24 @@ def name_of(cell: Cell) -> str | None:
     return name
 
 
+def _register_by_id(identity: int) -> str | None:
+    return _register(ctypes.cast(identity, ctypes.py_object).value)
+
+
 # What `torch.compiler.assume_constant_result` does, without its import of dynamo.
-name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_register_by_id._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def name_of(cell: Cell) -> str | None:
+    """What the operators call this cell, or None if it cannot be fused."""
+    # Dynamo in torch 2.11 cannot hand a dataclass to a function that it runs for real. It can hand over its id.
+    return _register_by_id(id(cell))
 
 
 def call_operator(stack: Stack, call: Call, cell: str) -> Result:
-    # A saved program follows the switches of the process that runs it.
-    saving = torch.compiler.is_exporting() or not torch.compiler.is_compiling()
+    # A saved program follows the switches of the process that runs it. (In torch 2.11, dynamo takes
+    # `is_exporting()` for true whenever it traces, so we read the flag behind it.)
+    saving = torch.compiler._is_exporting_flag or not torch.compiler.is_compiling()
     output, *final = torch.ops.seqfuse.recurrence(
         *(call.input, list(call.parameters), list(call.initial or ()), *call[3:]),
         *(cell, stack.layers, [int(backwards) for backwards in stack.reverse], stack.bias, stack.projected),

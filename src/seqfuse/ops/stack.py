@@ -17,8 +17,8 @@ from seqfuse.ops.passes import Call
 
 Result = tuple[Tensor, tuple[Tensor, ...]]
 
-# By identity, so that each module warns once even if another has the same function.
-_warned = weakref.WeakValueDictionary[int, Cell]()
+# The functions of the cells that have warned, by identity. Each module wraps its own, so each warns once.
+_warned = weakref.WeakValueDictionary[int, object]()
 
 
 class Stack(NamedTuple):
@@ -75,8 +75,8 @@ def unfusable(cell: Cell) -> str | None:
         return None
     except Unfusable as error:
         obstacle = f"the cell {getattr(cell.function, '__name__', cell.function)} uses {error}, which cannot be fused"
-    if id(cell) not in _warned:
-        _warned[id(cell)] = cell
+    if id(cell.function) not in _warned:
+        _warned[id(cell.function)] = cell.function
         warnings.warn(f"seqfuse: {obstacle}, so it runs step by step", stacklevel=2)
     return obstacle
 
@@ -121,7 +121,7 @@ def on_reference(stack: Stack, call: Call) -> Result:
     arguments = (stack.cell, stack.reverse, call.input, weights, *call[2:])
     if not torch._C._is_any_autocast_enabled() or call.input.is_meta:
         return reference.stack(*arguments)  # type: ignore[arg-type]
-    with torch.autocast(call.input.device.type, enabled=False):  # the caller has cast what should be
+    with torch.autocast(call.input.device.type, enabled=False):
         return reference.stack(*arguments)  # type: ignore[arg-type]
 
 
