@@ -155,6 +155,16 @@ def test_compile(name, device):
     assert_as_in_a_loop(layer, torch.randn(12, 5, 10, device=device), lambda _, x: compiled(x))
 
 
+def test_compiled_layers_that_differ_only_in_their_cells_stay_apart():
+    torch.compiler.reset()
+    x, layers = torch.randn(5, 3, 4), [Recurrent(Leaky(rate), 4, 8) for rate in (0.25, 0.5)]
+    compiled = [torch.compile(layer, fullgraph=True, backend="eager") for layer in layers]
+    for layer, own in zip(layers, compiled):
+        torch.testing.assert_close(own(x), python_loop(layer, x))
+    layers[0].cell = Leaky(0.5)
+    torch.testing.assert_close(compiled[0](x), python_loop(layers[0], x))
+
+
 def normalised(wx, wh, state):
     return (torch.tanh(F.layer_norm(wx[0] + wh[0], (8,))),)
 

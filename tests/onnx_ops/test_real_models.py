@@ -8,11 +8,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from support.accuracy import assert_accurate, error
 from support.models import hub_file, silero_file, silero_frames
 from support.onnx_nodes import helper, onnx, runtime_session
 
 from seqfuse.core import trail
-from seqfuse.onnx import InferenceSession
+from seqfuse.onnx import InferenceSession, lstm
 
 
 def speech_probabilities(session, chunk):
@@ -45,21 +46,40 @@ def test_sileros_models_without_a_recurrent_node(name):
         np.testing.assert_allclose(mine, other, rtol=0, atol=1e-6)
 
 
-@pytest.mark.large
-def test_kokoros_lstms_agree_and_take_less_time(tmp_path):
-    from seqfuse.onnx.program import FusedNode
-
-    # The audio itself is too sensitive to compare.
+@pytest.fixture(scope="module")
+def kokoro():
+    """The model with its LSTM nodes' inputs and outputs exposed, their names, a feed, and our session."""
     model = onnx.load(hub_file("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
-    names = [name for node in model.graph.node if node.op_type == "LSTM" for name in node.output if name]
+    nodes = [node for node in model.graph.node if node.op_type == "LSTM"]
+    names = sorted({name for node in nodes for name in (*node.input, *node.output) if name})
     model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
-    ours = InferenceSession(model.SerializeToString())
-    theirs = runtime_session(model, torch.get_num_threads(), profile=tmp_path / "profile")
-    assert len(ours.fused_nodes) == 6
     rng = np.random.default_rng(0)
     style = 0.1 * rng.standard_normal((1, 256), np.float32)
     feed = {"input_ids": rng.integers(1, 150, (1, 40)), "style": style, "speed": np.ones(1, np.float32)}
+    return model, names, feed, InferenceSession(model.SerializeToString())
 
+
+@pytest.mark.large
+def test_kokoros_lstms_give_the_runtimes_outputs(kokoro):
+    model, names, feed, session = kokoro
+    ours, theirs = (dict(zip(names, map(torch.tensor, s.run(names, feed)))) for s in (session, runtime_session(model)))
+    assert len(session.fused_nodes) == 6
+    for node in session.fused_nodes:
+        # The model magnifies each rounding on its way to the next node, and the audio is too sensitive to compare.
+        assert all(error(ours[name], theirs[name]) < 1e-4 for name in node.output if name)
+        # So each node is also held to float64 on the very inputs that the runtime's node had.
+        inputs = [theirs.get(name) for name in node.input]
+        attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        truth = lstm(*(x.double() if x is not None and x.is_floating_point() else x for x in inputs), **attributes)
+        assert_accurate(lstm(*inputs, **attributes)[0], theirs[node.output[0]], truth[0], torch.float32, node.name)
+
+
+@pytest.mark.large
+def test_kokoros_lstms_take_less_time_than_in_the_runtimes_profile(kokoro, tmp_path):
+    from seqfuse.onnx.program import FusedNode
+
+    model, names, feed, ours = kokoro
+    theirs = runtime_session(model, torch.get_num_threads(), profile=tmp_path / "profile")
     our_times, their_times, run = defaultdict(list), defaultdict(list), FusedNode.run
 
     def timed(node, *arguments):
@@ -69,9 +89,8 @@ def test_kokoros_lstms_agree_and_take_less_time(tmp_path):
         return results
 
     with mock.patch.object(FusedNode, "run", timed):
-        for _ in range(5):
-            for mine, other in zip(ours.run(names, feed), theirs.run(names, feed), strict=True):
-                np.testing.assert_allclose(mine, other, rtol=1e-4, atol=1e-4)
+        for session in [ours] * 5 + [theirs] * 5:  # not in turns: each leaves threads spinning
+            session.run(names, feed)
     for event in json.loads(Path(theirs.end_profiling()).read_text()):
         if event.get("args", {}).get("op_name") == "LSTM" and event["name"].endswith("kernel_time"):
             their_times[event["name"]].append(event["dur"] / 1e3)

@@ -1,7 +1,7 @@
 """Between the caller's arrays, tensors and devices, and ours."""
 
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 Array = Tensor | np.ndarray
+
+CPU = torch.device("cpu")
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -37,14 +39,14 @@ def usable_device(name: str | torch.device) -> torch.device:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {name!r}")
     device = torch.device(str(name).lower())
     if device.type == "cpu":
-        return torch.device("cpu")
+        return CPU
     if (device.index or 0) >= torch.cuda.device_count():
         raise RuntimeError(f"device {device} is not available: torch sees {torch.cuda.device_count()} CUDA devices")
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
 def device_of(value: Any) -> torch.device:
-    return value.device if isinstance(value, Tensor) else torch.device("cpu")
+    return value.device if isinstance(value, Tensor) else CPU
 
 
 def to_tensor(name: str, value: Any, device: torch.device) -> Any:
@@ -56,20 +58,25 @@ def to_tensor(name: str, value: Any, device: torch.device) -> Any:
     if not (value.flags.carray and value.dtype.isnative and min(value.strides, default=0) >= 0):
         value = np.array(value, value.dtype.newbyteorder("="), order="C")
     if value.dtype.kind in "fiub":
-        return torch.from_numpy(value).to(device)
-    if value.dtype.name != "bfloat16":
+        tensor = torch.from_numpy(value)
+    elif value.dtype.name == "bfloat16":
+        tensor = torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+    else:
         raise TypeError(f"{name} must hold numbers, got dtype {value.dtype}")
-    return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16).to(device)
+    return tensor if device == CPU else tensor.to(device)
 
 
-def same_kind(model: Array, results: Sequence[Tensor]) -> tuple[Any, ...]:
-    """Contiguous results, as tensors if `model` is one and otherwise as arrays."""
-    results = [result.contiguous() for result in results]
+def same_kind(model: Array, result: Tensor) -> Any:
+    """A tensor if `model` is one, and otherwise an array. Both have `reshape` and `swapaxes`; an array's cost less."""
     if isinstance(model, Tensor):
-        return tuple(results)
-    if model.dtype.kind == "f":
-        return tuple(result.numpy(force=True) for result in results)
-    return tuple(result.view(torch.int16).numpy(force=True).view(model.dtype) for result in results)
+        return result
+    if result.dtype == torch.bfloat16:
+        return result.view(torch.int16).numpy(force=True).view(model.dtype)
+    return result.numpy(force=result.requires_grad or not result.is_cpu)
+
+
+def contiguous(results: Iterable[Array]) -> tuple[Any, ...]:
+    return tuple(x.contiguous() if isinstance(x, Tensor) else np.ascontiguousarray(x) for x in results)
 
 
 def check(name: str, tensor: Tensor | None, weight: Tensor | None, axes: Mapping[str, int | None]) -> None:

@@ -7,23 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqfuse.interop.arguments import blaming, to_tensor
+from seqfuse.interop.arguments import CPU, Array, blaming, same_kind, to_tensor
 from seqfuse.interop.variants import GATES, Variant, cell_of
 from seqfuse.nn import checks
 from seqfuse.ops.passes import Call
-from seqfuse.ops.recurrence import Stack, recurrence
+from seqfuse.ops.recurrence import recurrence
+from seqfuse.ops.stack import Result, Stack
 
 _TORCH_ORDER = {"LSTM": "ifgo", "GRU": "rzn", "RNN": "h"}
 
 
-def _lengths(name: str, given: Any, input: Tensor) -> Tensor | None:
+def checked_lengths(name: str, given: Any, input: Tensor) -> Tensor | None:
     """None if every sequence is known to be whole, which spares the kernels their masks."""
     if given is None:
         return None
     if isinstance(given, np.ndarray):
-        given = to_tensor(name, given, torch.device("cpu"))
+        given = to_tensor(name, given, CPU)
     with blaming(name):
-        lengths = checks.lengths(given, input.shape[0], input.shape[1], input.device)
+        lengths = checks.lengths(given, input)
     whole = isinstance(given, Tensor) and given.is_cpu and all(n == input.shape[0] for n in given.tolist())
     return None if whole else lengths
 
@@ -79,13 +80,18 @@ class Layer:
         return self
 
     def __call__(
-        self, input: Tensor, initial: Sequence[Tensor | None], lengths: Any = None, lengths_name: str = ""
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        self, input: Tensor, initial: Sequence[Tensor | None], lengths: Tensor | None, like: Array
+    ) -> list[Any]:
         """From a checked input [T, N, I] and states [D, N, H] to the output [T, N, D, H] and the final states."""
+        output, final = self._run(input, initial, lengths)
+        output = same_kind(like, output).reshape(*input.shape[:2], self.directions, self.hidden_size)
+        return [output, *(same_kind(like, part) for part in final)]
+
+    def _run(self, input: Tensor, initial: Sequence[Tensor | None], lengths: Tensor | None) -> Result:
         steps, batch, _ = input.shape
-        lengths, shape = _lengths(lengths_name, lengths, input), (self.directions, batch, self.hidden_size)
+        shape = (self.directions, batch, self.hidden_size)
         if steps == 0 or batch == 0:
-            output = input.new_zeros((steps, batch, self.directions, self.hidden_size))
+            output = input.new_zeros((steps, batch, self.directions * self.hidden_size))
             return output, tuple(input.new_zeros(shape) for _ in initial)
         state = None
         if any(part is not None for part in initial):
@@ -103,4 +109,4 @@ class Layer:
         if lengths is not None and state is not None:  # in both runtimes an empty sequence ends in zeros
             empty = (lengths == 0).unsqueeze(1)
             final = tuple(part.masked_fill(empty, 0) for part in final)
-        return output.unflatten(-1, (self.directions, self.hidden_size)), final
+        return output, final

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from seqfuse.interop.arguments import Array, check, check_matrices, device_of, same_kind, to_tensor
+from seqfuse.interop.arguments import Array, check, check_matrices, contiguous, device_of, to_tensor
 from seqfuse.interop.attributes import Attributes
-from seqfuse.interop.layer import Layer
+from seqfuse.interop.layer import Layer, checked_lengths
 from seqfuse.interop.variants import ACTIVATIONS, DEFAULT_ACTIVATIONS, GATES, Activation, Variant
 
 _COMMON_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h")
@@ -63,9 +63,10 @@ class Operator:
         axes = ("directions", layer.directions), ("batch", x.shape[1]), ("hidden_size", layer.hidden_size)
         names = ("initial_h", "initial_c")[: layer.states]
         initial = [None if inputs.get(name) is None else time_major(name, *axes) for name in names]
-        y, final = layer(x, initial, inputs.get("sequence_lens"), "sequence_lens")
-        results = [part.transpose(0, 1) for part in (y, *final)] if self.batch_first else [y.transpose(1, 2), *final]
-        return same_kind(inputs["X"], results)
+        y, *final = layer(x, initial, checked_lengths("sequence_lens", inputs.get("sequence_lens"), x), inputs["X"])
+        if self.batch_first:
+            return contiguous(part.swapaxes(0, 1) for part in (y, *final))
+        return contiguous((y.swapaxes(1, 2), *final))
 
 
 def _call(kind: str, attributes: Mapping[str, Any], *values: Any) -> tuple[Any, ...]:

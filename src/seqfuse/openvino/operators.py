@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqfuse.interop.arguments import Array, check, check_matrices, device_of, same_kind, to_tensor
+from seqfuse.interop.arguments import Array, check, check_matrices, contiguous, device_of, to_tensor
 from seqfuse.interop.attributes import Attributes
-from seqfuse.interop.layer import Layer
+from seqfuse.interop.layer import Layer, checked_lengths
 from seqfuse.interop.variants import DEFAULT_ACTIVATIONS, GATES, Activation, Variant
 
 WEIGHTS = ("W", "R", "B")
@@ -55,8 +55,8 @@ class Operator:
         weights = [weight if self.is_sequence else weight[None] for weight in (W, R, *biases)]
         return Layer([self.variant] * len(self.reverse), self.reverse, _GATE_ORDER[kind], weights[:2], weights[2:])
 
-    def run(self, layer: Layer, inputs: Mapping[str, Any]) -> list[Tensor]:
-        """The outputs, from arrays or tensors under their names in the specification."""
+    def run(self, layer: Layer, inputs: Mapping[str, Any]) -> list[Any]:
+        """The outputs, with any strides, from arrays or tensors under their names in the specification."""
 
         def time_major(name: str, batch: int | None, *axes: tuple[str, int | None]) -> Tensor:
             """A cell's tensors lack the middle axis."""
@@ -67,16 +67,17 @@ class Operator:
         x = time_major("X", None, ("steps", None), ("W's input_size", layer.input_size))
         axes = ("directions", layer.directions), ("hidden_size", layer.hidden_size)
         initial = [time_major(name, x.shape[1], *axes) for name in STATES[: layer.states]]
-        y, final = layer(x, initial, inputs.get("sequence_lengths"), "sequence_lengths")
+        lengths = checked_lengths("sequence_lengths", inputs.get("sequence_lengths"), x)
+        y, *final = layer(x, initial, lengths, inputs["X"])
         if not self.is_sequence:
             return [part[0] for part in final]
-        return [y.permute(1, 2, 0, 3), *(part.transpose(0, 1) for part in final)]
+        return [y.swapaxes(0, 1).swapaxes(1, 2), *(part.swapaxes(0, 1) for part in final)]
 
 
 def _call(name: str, attributes: Mapping[str, Any], *values: Any) -> tuple[Any, ...]:
     operator, inputs = Operator(name, attributes), dict(zip(INPUTS[name], values))
     weights = (to_tensor(role, inputs[role], device_of(inputs["X"])) for role in WEIGHTS)
-    return same_kind(inputs["X"], operator.run(operator.prepare(*weights), inputs))
+    return contiguous(operator.run(operator.prepare(*weights), inputs))
 
 
 def lstm_sequence(
