@@ -2,10 +2,12 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import Module
 
 from seqfuse.convert import is_ours, obstacle
 from seqfuse.core import trail
@@ -28,37 +30,47 @@ class Report(tuple[Row, ...]):
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _watch(model: torch.nn.Module, args: Any, kwargs: Any) -> dict[torch.nn.Module, list[trail.Note]]:
-    """Run the model. For each of our layers that it called, the notes taken while that was the innermost one."""
-    taken: dict[torch.nn.Module, list[trail.Note]] = {}
-    running: list[torch.nn.Module] = []
+def _watch(modules: list[Module], run: Callable[[], object]) -> dict[Module | None, list[trail.Note]]:
+    """For each module that `run` calls, the notes taken while it is the innermost one. None has the others."""
+    taken: dict[Module | None, list[trail.Note]] = {}
+    running: list[Module | None] = [None]
     with trail.listening() as notes, ExitStack() as undo:
 
-        def cross(entering: bool, module: torch.nn.Module, *_: Any) -> None:
-            if running:
-                taken.setdefault(running[-1], []).extend(notes)
+        def collect() -> None:
+            taken.setdefault(running[-1], []).extend(notes)
             notes.clear()
-            running.append(module) if entering else running.pop()
 
-        for module in filter(is_ours, model.modules()):
-            undo.enter_context(module.register_forward_pre_hook(functools.partial(cross, True), prepend=True))
-            undo.enter_context(module.register_forward_hook(functools.partial(cross, False), always_call=True))
+        def enter(module: Module, *_: Any) -> None:
+            collect()
+            running.append(module)
+
+        def leave(*_: Any) -> None:
+            collect()
+            running.pop()
+
+        for module in modules:
+            undo.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+            undo.enter_context(module.register_forward_hook(leave, always_call=True))
         if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        model(*args, **kwargs)
+        run()
+        collect()
     return taken
 
 
-def explain(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Run `model(*args, **kwargs)` once, and report the path that each seqfuse layer took.
 
-    The report also lists the layers that `accelerate` leaves alone, with the reason.
+    The report also lists the layers that `accelerate` leaves alone, with the reason. `model` may be a module, a method
+    of one, or any function. Calls that belong to none of its layers, such as `seqfuse.functional`'s, have the name "".
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    taken = _watch(model, args, kwargs)
-    rows = []
-    for name, module in model.named_modules():
+    if not callable(model):
+        raise TypeError(f"model must be a torch.nn.Module or a function, got {type(model).__name__}")
+    owner = getattr(model, "__self__", model)
+    named = list(owner.named_modules()) if isinstance(owner, Module) else []
+    taken = _watch([module for _, module in named if is_ours(module)], functools.partial(model, *args, **kwargs))
+    rows = [Row("", getattr(model, "__name__", type(model).__name__), *note) for note in dict.fromkeys(taken[None])]
+    for name, module in named:
         if module in taken:
             notes = taken[module] or [trail.Note("torch", "its forward did not reach seqfuse's")]
         elif is_ours(module):

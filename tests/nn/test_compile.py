@@ -137,6 +137,17 @@ def test_compiled_cells_of_ones_own(device):
     assert len([warning for warning in caught if "softmax" in str(warning.message)]) == 1
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
+@pytest.mark.parametrize("compiled_autograd", [False, True])
+def test_compiled_code_may_start_the_backward_pass_of_an_eager_call(device, compiled_autograd):
+    layer = make("GRU", device)
+    input = random_input(layer)
+    expected = torch.autograd.grad(layer(input)[0].sum(), layer.parameters())
+    with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
+        torch.compile(lambda output: output.sum().backward(), backend="eager")(layer(input)[0])
+    assert_identical([parameter.grad for parameter in layer.parameters()], expected)
+
+
 def test_compiled_transforms():
     layer = make("GRU")
     gradient = torch.func.grad(lambda input: layer(input)[0].square().sum())
@@ -253,3 +264,11 @@ def test_jit_trace_of_packed_input():
         traced = torch.jit.trace(model, (random_input(model.layer), torch.tensor([2, 5, 3])))
     arguments = random_input(model.layer, 7, 4), torch.tensor([7, 1, 4, 4])
     assert_identical(traced(*arguments), model(*arguments))
+
+
+def test_fx_keeps_a_layer_as_one_node():
+    model = Episodic(make("LSTM"))
+    traced = torch.fx.symbolic_trace(model)
+    args, kwargs = episodes(model.layer, 7, 5)
+    assert [node.target for node in traced.graph.nodes if node.op.startswith("call")] == ["layer"]
+    assert_identical(traced(*args, **kwargs), model(*args, **kwargs))

@@ -68,6 +68,8 @@ def test_script_and_quantize_after_restore():
     layer = make("LSTM")
     input = random_input(layer)
     expected, _ = layer(input)
+    with pytest.raises(RuntimeError, match=r"seqfuse\.restore"):
+        torch.jit.script(torch.nn.Sequential(layer))
     assert type(seqfuse.restore(layer)) is torch.nn.LSTM
     assert_close(torch.jit.script(torch.nn.Sequential(layer))(input)[0], expected)
     quantized = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(layer))
@@ -179,7 +181,7 @@ def test_a_transformer_in_eval_mode_reaches_our_attention():
 
 def test_only_modules_are_models():
     for function in seqfuse.accelerate, seqfuse.restore, seqfuse.explain:
-        with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got list"):
+        with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module.*, got list"):
             function([torch.nn.GRU(2, 2)])
 
 
@@ -203,6 +205,13 @@ def test_explain(device):
     assert len(lines) == 4 and lines[3].index("reference") == lines[0].index("path")
     with seqfuse.use_path("reference"):
         assert seqfuse.explain(model.fast, input)[0][2:] == ("reference", "forced by use_path")
+
+
+def test_explain_takes_methods_and_functions():
+    model, input = TwoPrecisions(), torch.randn(5, 3, 6)
+    assert seqfuse.explain(model.forward, input, model=None) == seqfuse.explain(model, input, model=None)
+    (row,) = seqfuse.explain(seqfuse.functional.gru_gates, *torch.randn(2, 4, 6).double(), torch.randn(4, 2).double())
+    assert row[:3] == ("", "gru_gates", "reference")
 
 
 def test_explain_leaves_no_hooks_even_if_the_model_raises():

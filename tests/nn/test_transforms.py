@@ -50,6 +50,17 @@ def test_vmap_over_inputs_lengths_and_resets(device):
     assert_close(torch.vmap(call)(*arguments), looped)
 
 
+@pytest.mark.parametrize("option", ["dropout", "recurrent_dropout"])
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_vmap_over_an_ensemble_with_dropout(device, option, randomness):
+    layer = make("GRU", device, num_layers=2, **{option: 0.5})
+    input, (twice, _) = random_input(layer), torch.func.stack_module_state([layer, layer])
+    (first, second), _ = torch.vmap(lambda own: torch.func.functional_call(layer, own, input), randomness=randomness)(
+        twice
+    )
+    assert torch.allclose(first, second, atol=1e-5) == (randomness == "same")
+
+
 def test_per_sample_gradients(device):
     layer = make("GRU", device)
     twin, input = torch_twin(layer), random_input(layer)

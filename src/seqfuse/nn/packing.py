@@ -1,6 +1,6 @@
 """A `PackedSequence` as a padded batch with lengths, which is what the kernels take."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ def packing_of(packed: PackedSequence) -> Packing:
     if is_readable(sizes):
         _check(packed)
     steps, count = sizes.shape[0], data.shape[0]
-    batch = order.shape[0] if order is not None else sizes[0] if torch.jit.is_tracing() else int(sizes[0])
+    batch: Any = order.shape[0] if order is not None else sizes[0] if torch.jit.is_tracing() else int(sizes[0])
     running = torch.arange(batch, device="cpu") < sizes[:, None]
     rows = running.view(-1).nonzero_static(size=count).view(-1)
     table = upload(torch.cat([running.sum(0), rows]), torch.int32, data.device)

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from seqfuse import cells
 from seqfuse.nn.checks import Lengths
 from seqfuse.nn.dynamo import allow_recurrent_layers
+from seqfuse.nn.fx import as_leaf
 from seqfuse.nn.sequence import SequenceLayer, run, set_additions
 
 _CELLS = {"LSTM": cells.LSTM, "GRU": cells.GRU, "RNN_TANH": cells.RNN_TANH, "RNN_RELU": cells.RNN_RELU}
@@ -51,6 +53,8 @@ class _DropIn(SequenceLayer):
             reset: booleans shaped like the input without its features. True starts a new episode at that step, from
                 a state of zeros in every layer.
         """
+        if isinstance(input, Proxy):
+            return as_leaf(self, _DropIn.forward, input, hx, lengths=lengths, reset=reset)
         if isinstance(input, PackedSequence) and lengths is None and reset is None and _torch_must_export(self):
             return super().forward(input, hx)
         if self.mode == "LSTM":

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -47,6 +47,9 @@ class SequenceLayer(torch.nn.Module):
         if self.recurrent_dropout:
             text += f", recurrent_dropout={self.recurrent_dropout}"
         return text
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError("torch.jit.script cannot compile seqfuse's layers: call seqfuse.restore(model) first")
 
 
 def set_additions(layer: SequenceLayer, reverse: bool, recurrent_dropout: float) -> None:
@@ -98,8 +101,11 @@ def _masks(layer: SequenceLayer, input: Tensor) -> tuple[Tensor | None, Tensor |
         ones = input.new_ones(shape, dtype=torch.promote_types(input.dtype, torch.float32))
         recurrent_mask = torch.nn.functional.dropout(ones, layer.recurrent_dropout)
     if layer.dropout and layers > 1:
-        keep = input.new_empty((layers - 1, *input.shape[:2], directions * h_size), dtype=torch.bool)
-        keep = keep.bernoulli_(1 - layer.dropout)
+        size = (layers - 1, *input.shape[:2], directions * h_size)
+        if torch._C._are_functorch_transforms_active():  # vmap cannot draw different numbers into one tensor
+            keep = torch.rand(size, dtype=torch.float32, device=input.device) >= layer.dropout
+        else:
+            keep = input.new_empty(size, dtype=torch.bool).bernoulli_(1 - layer.dropout)
         keep_scale = 1 / (1 - layer.dropout) if layer.dropout < 1 else 0.0
     return recurrent_mask, keep, keep_scale
 

@@ -9,6 +9,7 @@ from seqfuse.core import trail
 from seqfuse.core.contract import Problem, StackPlan
 from seqfuse.ops import eager, passes, paths, recurrence_library, recurrence_onnx
 from seqfuse.ops import stack as stacks
+from seqfuse.ops.opaque import opaque
 from seqfuse.ops.passes import Call
 from seqfuse.ops.stack import Result, Stack, on_reference, problem_of
 from seqfuse.ops.switches import tf32_allowed
@@ -27,6 +28,7 @@ class _Recurrence(torch.autograd.Function):
         return output, *final
 
     @staticmethod
+    @opaque
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         stack, plan, problem, count, states, keep_scale = ctx.constants
         tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
