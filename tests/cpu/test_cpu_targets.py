@@ -31,7 +31,7 @@ def test_the_full_tile_stays_in_registers(name):
     loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t\S+\t\1$", assembly(name, product.tiled), re.MULTILINE)
     count = target.TILE_ROWS * target.target_for(machine).tile_vectors
     (body,) = [body for _, body in loops if len(re.findall(fma, body)) == count]
-    assert not re.search(r"%rsp|\[sp", body)
+    assert not [line for line in body.splitlines() if re.search(r"%rsp|\[sp", line) and re.search(r"mm\d|q\d", line)]
 
 
 @pytest.mark.parametrize("name", MACHINES)

@@ -118,6 +118,10 @@ class Pointer:
         stored = Value(current.builder.load((self + offset).ir, typ=self._stored, align=1))
         return _widen(stored.splat(), self.dtype) if self.dtype.is_floating_point else stored.cast("sext", INT)
 
+    def prefetch(self) -> None:
+        """Into the second level of the cache. It is a hint, so the address need not be valid."""
+        intrinsic("llvm.prefetch.p0", VOID, self.ir, INT32(0), INT32(2), INT32(1))
+
 
 class Matrix(NamedTuple):
     start: Pointer

@@ -115,7 +115,8 @@ def _moved(start: Matrix, row: Integer, column: Integer) -> Matrix:
 
 
 @subroutine
-def _tile(*words: Value, rows: int, vectors: int) -> None:
+def _tile(upcoming: Value, *words: Value, rows: int, vectors: int) -> None:
+    """While it works, it fetches half of the `upcoming` part of `b`: the first tile to need that would else stall."""
     out, start, a, a_step, b, _, columns, depth = _Product.of(words)
     chains = max(_CHAINS // (rows * vectors), 1)
     sums = [[[Variable(vector(0.0)) for _ in range(chains)] for _ in range(vectors)] for _ in range(rows)]
@@ -131,6 +132,9 @@ def _tile(*words: Value, rows: int, vectors: int) -> None:
     for k in loop(0, whole, chains):
         for chain in range(chains):
             add(k + chain, chain)
+        if rows > TILE_ROWS // 2:  # a lower tile has no loads to spare
+            for index in range(0, vectors - 1, 2):
+                (Pointer(upcoming) + index * b.strip + k * b.step).prefetch()
     if chains > 1:
         for k in loop(whole, depth):
             add(k, 0)
@@ -151,6 +155,8 @@ def tiled(arguments: Value) -> None:
         is_wide = columns - n >= wide * lanes
         for k in loop(0, depth, run):
             panel = b._replace(start=b.start + n // lanes * b.strip + k * b.step)
+            next_run, next_panel = panel.start + run * b.step, b.start + (n // lanes + wide) * b.strip
+            upcoming = Pointer(where(k + run < depth, next_run.address, next_panel.address))
             # Later runs add to what the first one wrote.
             base = Pointer(where(k > 0, out.start.address, start.start.address))
             added = Matrix(base, where(k > 0, out.stride, start.stride))
@@ -161,7 +167,12 @@ def tiled(arguments: Value) -> None:
                 for count in range(TILE_ROWS, 0, -1):
                     with when(height.equals(count)):
                         for full in either(is_wide):
-                            _tile(*words, rows=count, vectors=wide if full else 1)
+                            _tile(
+                                (upcoming + (tile & 1) * b.strip).address,
+                                *words,
+                                rows=count,
+                                vectors=wide if full else 1,
+                            )
         column.value += where(is_wide, wide * lanes, lanes)
 
 

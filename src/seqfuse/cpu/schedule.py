@@ -64,7 +64,8 @@ def _divide(problem: Problem, cpu: Target, steps: int, threads: int, crew: int, 
         tape = steps * problem.batch * problem.cell.slots * problem.hidden_size
         cycles += jobs * weights / threads if (shares - 1) * weights <= max(tape, _SPARE) else math.inf
     threads = min(crews, jobs) * crew
-    wanted = _CHUNK * (2 if backward else 1)
+    # A chunk should stay in the cache, unless the weights that each one has to fetch cost more still.
+    wanted = _CHUNK * (4 if 4 * weights > 8 * cpu.cache else 2 if backward else 1)
     chunk = min(max(wanted // group, 1), steps) * group
     packs = backward or steps * problem.batch > _DIRECT_ROWS
     return Schedule(threads, crew, shares, group, chunk, packs, cycles + _WAKING * (threads > 1))
