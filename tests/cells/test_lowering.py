@@ -28,6 +28,19 @@ class StraightThrough(torch.autograd.Function):
         return grad / (1 + ctx.saved_tensors[0].abs()) ** 2
 
 
+class Mixed(torch.autograd.Function):
+    """Numbers and constants stand among its arguments, and it has two results."""
+
+    @staticmethod
+    def forward(ctx, scale, x, offset, y):
+        ctx.scale = scale
+        return scale * x + offset - y, y * 2
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return None, (ctx.scale * first).clamp(max=3), None, 2 * second - first
+
+
 def augmented(x, y):
     z = x * 1
     z += y
@@ -84,7 +97,7 @@ augmented(x, y); augmented_masks(x, y); through_an_alias(x, y); sum([x, y, x]); 
 torch.zeros_like(x); torch.ones_like(x) - x; torch.full_like(x, 0.25) * y; x.new_ones(x.shape) / y; x.new_zeros(()) + y
 torch.zeros(x.shape[1]) + x; torch.maximum(x, torch.tensor(1.0)); x * x.new_tensor(0.5).sqrt(); x * (torch.ones(1) > 0)
 x.detach() * y; x + (x.round() - x).detach(); x.clone().contiguous(); x.reshape(x.shape); x.expand_as(y); x.data * y
-x.to(y.device, y.dtype, copy=True)
+x.to(y.device, y.dtype, copy=True); Mixed.apply(3, x, x.detach(), y)[0]; sum(Mixed.apply(3, x, 1, y))
 """
 SPELLINGS = [spelling.strip() for line in SPELLINGS.strip().splitlines() for spelling in line.split(";")]
 

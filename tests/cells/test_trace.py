@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,16 @@ def assign_a_unit(x):
     return x
 
 
+def hooked(x):
+    x.register_hook(lambda grad: grad.clamp(-1, 1))
+    return x
+
+
+class Pooled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, grad: grad.sum(0).expand_as(grad))
+
+
 @pytest.mark.parametrize(
     ("function", "named"),
     [
@@ -40,6 +51,8 @@ def assign_a_unit(x):
         (lambda x: x.view(-1, 4, 64).flatten(1), "view"),
         (assign_a_unit, "select"),
         (torch.sin, "sin"),
+        (hooked, "gradient hook"),
+        (Pooled.apply, "sum"),
         (lambda x: x // 2, "floor_divide"),
         (lambda x: x.div(2, rounding_mode="trunc"), "rounding"),
         (lambda x: x * CAPTURED, "not one of its arguments"),
@@ -112,6 +125,13 @@ def test_threads_trace_at_once():
     with ThreadPoolExecutor(4) as threads:
         found = list(threads.map(trace, [dataclasses.replace(cells.LSTM) for _ in range(8)]))
     assert all(equations.backward.outputs == trace(cells.LSTM).backward.outputs for equations in found)
+
+
+def test_tracing_does_not_start_autograds_threads():
+    """They would break the backward passes of forked children."""
+    with mock.patch.object(torch.autograd.Variable, "_execution_engine") as engine:
+        assert trace(cell_of(torch.tanh)) is trace(cells.RNN_TANH)
+    assert not engine.run_backward.called
 
 
 def test_tracing_imports_nothing_slow():

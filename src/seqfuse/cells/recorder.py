@@ -34,7 +34,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, batch: int, hidden: int, fill: float) -> None:
         super().__init__()
         self.shape, self.fill = (batch, hidden), fill
-        self.differentiating = False
+        self.linear = False  # whether what runs now is linear in a gradient
         self._terms: dict[int, Term] = {}  # by address, which aliases and in-place results share
         self._alive: list[Tensor] = []
 
@@ -63,10 +63,13 @@ class Recorder(TorchDispatchMode):
     def numbers(self, tensors: Sequence[Tensor | None]) -> tuple[Term, ...]:
         return tuple(number(0.0 if tensor is None else self.term(tensor)) for tensor in tensors)
 
+    def saw_a_hook(self) -> bool:
+        return any(tensor._backward_hooks for tensor in self._alive)
+
     def _lower(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name == "lift_fresh" and args[0].numel() == 1:  # torch.tensor(0.5)
             return args[0].item()
-        if name == "sum" and self.differentiating and args[0].dim() == 2 and list(args[1:2]) == [[0]]:
+        if name == "sum" and self.linear and args[0].dim() == 2 and list(args[1:2]) == [[0]]:
             return self.term(args[0])  # a vector's gradient, which the kernels sum over sequences themselves
         if name in _EXPLAINED:
             raise Unfusable(_EXPLAINED[name])

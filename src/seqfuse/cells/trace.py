@@ -4,9 +4,8 @@ import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
-
 from seqfuse.cells.checks import BadCell, check_states
+from seqfuse.cells.derive import gradients
 from seqfuse.cells.lowering import Unfusable
 from seqfuse.cells.recorder import Recorder
 from seqfuse.cells.terms import Term, apply, argument
@@ -33,17 +32,8 @@ def _record(cell: Cell, recorder: Recorder) -> Groups:
     recorded = {"state": recorder.numbers(following)}
     if operand is not None:
         return recorded | {"operand": recorder.numbers([operand])}
-
-    # A scalar loss, since handing `grad` the gradients of its outputs makes it import sympy.
-    flat = [leaf for group in leaves.values() for leaf in group]
-    upstream = (grad.detach() for grad in recorder.inputs("grad", cell.states))
-    loss = sum((new * grad).sum() for new, grad in zip(following, upstream))
-    assert isinstance(loss, torch.Tensor)
-    recorder.differentiating = True
-    with recorder:
-        grads = torch.autograd.grad(loss, flat, allow_unused=True) if loss.requires_grad else [None] * len(flat)
-    terms = iter(recorder.numbers(grads))
-    return recorded | {f"grad {group}": tuple(next(terms) for _ in range(count)) for group, count in counts.items()}
+    found = gradients(recorder, following, recorder.inputs("grad", cell.states))
+    return recorded | {f"grad {name}": recorder.numbers(list(map(found.get, group))) for name, group in leaves.items()}
 
 
 def _split_gates(gates: int, recorded: Groups) -> tuple[int, ...]:
