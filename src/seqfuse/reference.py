@@ -86,7 +86,8 @@ def stack(
     keep_scale: float = 1.0,
 ) -> tuple[Tensor, State]:
     """All layers and directions. States and `recurrent_mask` have a row for each, `keep` one between two layers."""
-    x, finals = widen(input), list[State]()
+    x = widen(input)
+    finals: list[State] = []
     for index, layer in enumerate(weights):
         if index and keep is not None:
             x = x * keep[index - 1] * keep_scale

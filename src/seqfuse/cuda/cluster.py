@@ -1,0 +1,31 @@
+"""The planner of the cluster path (kernels/cluster.cu)."""
+
+from collections.abc import Iterator
+
+from seqfuse.core.contract import Plan, Problem, ceil_div, round_up
+from seqfuse.core.device import Gpu
+from seqfuse.cuda import planning
+from seqfuse.cuda.launch import OneLayer, Schedule
+from seqfuse.cuda.tiling import Work
+
+_MOST_UNITS = 64
+
+
+def candidates(problem: Problem, work: Work, gpu: Gpu) -> Iterator[Schedule]:
+    """A GPU without clusters still runs a layer that fits one block."""
+    for size, resident in gpu.clusters or ((1, gpu.multiprocessors),):
+        units = round_up(ceil_div(work.hidden, size), 8)
+        if units > _MOST_UNITS or (size > 1 and ceil_div(work.hidden, units) <= size // 2):
+            continue
+        # A batch that does not fit the chip at once runs in waves.
+        for waves in (1, 2, 4, ceil_div(problem.batch * problem.directions, 8 * resident)):
+            groups = max(1, waves * resident // problem.directions)
+            yield from planning.schedules(problem, work, gpu, True, units, 1, groups, problem.directions)
+            if groups * 8 >= problem.batch:
+                break
+
+
+def plan(problem: Problem, gpu: Gpu) -> Plan:
+    holder = "one cluster" if gpu.clusters else "one block, and this GPU has no clusters"
+    objection = f"the weights of hidden size {problem.hidden_size} do not fit {holder}"
+    return OneLayer(planning.choose(problem, gpu, candidates, objection))

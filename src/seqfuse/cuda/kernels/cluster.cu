@@ -1,0 +1,97 @@
+// The cluster path. A sweep's blocks form one cluster and write packets straight into each other's shared memory, so
+// neither global memory nor a cluster-wide barrier lies between two steps.
+//
+// Grid: (BLOCKS, groups of sequences, directions).
+#include "product.cuh"
+#include PASS  // forward.cuh or backward.cuh
+
+// Each tile has two inboxes, for even and odd steps. Two are enough: a block sends step s + 2 only when it has every
+// block's step s + 1, and a block sends that only after its own product has read step s.
+struct Inbox {
+  Packet packets[TILE_PACKETS];
+  alignas(16) Barrier filled;
+};
+
+struct Shared {
+  Inbox inboxes[TILES][2];
+  Overflow overflow;
+  Partials partials;
+  Packer packer;
+  TeamMemory teams;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the planner's count of shared memory is too low");
+
+INLINE void expect_packets(Inbox& inbox, int width) { inbox.filled.arrive_expecting(PACKETS * width * sizeof(Packet)); }
+
+struct ClusterSource {
+  Shared& shared;
+  int width;
+  Lane lane;
+
+  INLINE void take(Turn turn, Packet (&packets)[CHUNKS]) {
+    Inbox& inbox = shared.inboxes[turn.tile][turn.step & 1];
+    inbox.filled.wait(turn.step >> 1 & 1);
+    UNROLLED(chunk, CHUNKS) packets[chunk] = lane.has_packet(chunk) && lane.column < width ? inbox.packets[lane.place(chunk)] : Packet{};
+    if constexpr (BLOCKS > 1) if (threadIdx.x == 0) expect_packets(inbox, width);
+  }
+};
+
+struct ClusterLink {
+  Shared& shared;
+  const Seat& seat;
+  int width;
+
+  // The network between blocks carries few bytes a cycle, so the unused columns of a narrow tile stay at home.
+  INLINE void publish(Turn turn, const Pair (&values)[SENT]) {
+    Inbox& inbox = shared.inboxes[turn.tile][turn.step & 1];
+    shared.packer.pack<false>(seat, values, [&](int place, Packet packet, int copy) {
+      if (seat.column >= width) return;
+      if constexpr (BLOCKS == 1) {
+        if (copy == 0) inbox.packets[place] = packet;
+      } else {
+        UNROLLED(round, ceil_div(BLOCKS, COPIES)) {
+          const int distance = round * COPIES + copy;  // no two blocks start with the same receiver
+          if (BLOCKS % COPIES == 0 || distance < BLOCKS) {
+            send_to((blockIdx.x + 1 + distance) % BLOCKS, inbox.packets + place, packet, &inbox.filled);
+          }
+        }
+      }
+    });
+    if constexpr (BLOCKS == 1) {
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) inbox.filled.arrive();
+    }
+  }
+
+  INLINE void receive(Turn, Pair (&sums)[RECEIVED]) { shared.partials.take(seat, sums); }
+
+  static constexpr bool fed() { return false; }
+  static constexpr bool feeds() { return false; }
+  void take_feed(Turn, Pair (&)[RECEIVED]) {}
+  void pass_on(Turn, const Pair (&)[SENT]) {}
+};
+
+KERNEL(THREADS) CLUSTER_SHAPE cluster(const __grid_constant__ Arguments args) {
+  Shared& shared = *static_cast<Shared*>(shared_memory());
+  const Sweep& sweep = args.sweeps[blockIdx.z];
+  const int width = args.width;
+  if (threadIdx.x == 0) shared.partials.init(TEAM_THREADS);
+  if (threadIdx.x < 2 * TILES) {
+    Inbox& inbox = shared.inboxes[threadIdx.x / 2][threadIdx.x % 2];
+    inbox.filled.init(BLOCKS > 1 ? 1 : TEAM_THREADS / 32);
+    if constexpr (BLOCKS > 1) expect_packets(inbox, width);
+  }
+  if constexpr (BLOCKS > 1) sync_cluster();
+  else __syncthreads();
+
+  if (threadIdx.x < PRODUCT_THREADS) {
+    resize_registers<LAUNCH_REGISTERS, PRODUCT_REGISTERS>();
+    multiply(args, sweep.weight_hh, ClusterSource{shared, width, {}}, shared.overflow, shared.partials, TEAM_THREADS);
+    if constexpr (BLOCKS > 1) sync_cluster();  // no block leaves while packets are under way
+  } else {
+    resize_registers<LAUNCH_REGISTERS, CELL_REGISTERS>();
+    const Seat seat(threadIdx.x - PRODUCT_THREADS);
+    if (seat.thread < CELL_THREADS && seat.team < args.tiles) run_cells(args, sweep, seat, shared.teams, ClusterLink{shared, seat, width});
+    if constexpr (BLOCKS > 1) sync_cluster();
+  }
+}

@@ -1,0 +1,173 @@
+// Every PTX instruction that the kernels use, wrapped once. The tests replace this file to run them on a CPU.
+#pragma once
+#include "types.cuh"
+
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define CLUSTER_OF(blocks) __cluster_dims__(blocks, 1, 1)
+#define INLINE __forceinline__
+
+extern __shared__ __align__(128) unsigned char shared_bytes[];
+
+INLINE void* shared_memory() { return shared_bytes; }
+INLINE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// Conversions. The first of two 16-bit numbers is the low half of the word.
+
+INLINE u32 pack_half(Pair x) {
+  u32 word;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(x[0]), "f"(x[1]));
+  return word;
+}
+
+INLINE u32 pack_bfloat(Pair x) {
+  u32 word;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(x[0]), "f"(x[1]));
+  return word;
+}
+
+INLINE Pair unpack_half(u32 word) {
+  Pair x;
+  asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}" : "=f"(x[0]), "=f"(x[1]) : "r"(word));
+  return x;
+}
+
+// Arithmetic.
+
+INLINE u32 multiply_halves(u32 a, u32 b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+INLINE float approximate_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float approximate_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float approximate_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float approximate_quotient(float x, float y) {  // within 2 units of the last place, over the whole range
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+INLINE float minimum(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+INLINE float maximum(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+// sums [16, 8] += a [16, 16] x b [16, 8], across a warp.
+template <bool BFLOAT>
+INLINE void mma(float (&sums)[4], Words a, u32 b0, u32 b1) {
+#define MMA(type)                                                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                    \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (BFLOAT) MMA("bf16");
+  else MMA("f16");
+#undef MMA
+}
+
+// Moves registers between the warpgroups of a block, which all start with the same number. Hopper only.
+template <int FROM, int TO>
+INLINE void resize_registers() {
+  if constexpr (TO > FROM) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TO));
+  if constexpr (TO < FROM) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(TO));
+}
+
+// A hardware barrier for some of a block's warps: `threads` counts those that arrive and those that wait.
+
+INLINE void arrive_at(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+INLINE void wait_at(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+
+// A barrier in shared memory. A phase ends when all its arrivals and all its expected bytes have come.
+struct Barrier {
+  u64 state;
+
+  INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  INLINE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+
+  INLINE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  // Until the last phase of this parity has ended. A fresh barrier counts as having ended an odd one.
+  INLINE void wait(u32 parity) {
+#if __CUDA_ARCH__ >= 900
+#define WAIT "mbarrier.try_wait"
+#else
+#define WAIT "mbarrier.test_wait"
+#endif
+    asm volatile("{.reg .pred done; again: " WAIT ".parity.shared.b64 done, [%0], %1; @!done bra again;}"
+                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+#undef WAIT
+  }
+};
+
+// Clusters.
+
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+INLINE u32 address_in(int block, const void* pointer) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(block));
+  return address;
+}
+
+// Writes to the twin of `place` in another block of the cluster, and counts the bytes on its twin of `barrier`.
+INLINE void send_to(int block, Words* place, Words x, Barrier* barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];"
+               ::"r"(address_in(block, place)), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(address_in(block, barrier))
+               : "memory");
+}
+
+// Copies from global to shared memory that need no register while they are under way.
+
+template <class T>
+INLINE void copy_async(T* to, const T* from, int bytes = sizeof(T)) {  // zeros take the place of any bytes left out
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T)), "r"(bytes) : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// Global memory that other blocks are writing. Each access is atomic as a whole, and orders nothing else.
+
+INLINE u64 peek(const u64* place) {
+  u64 x;
+  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(x) : "l"(place) : "memory");
+  return x;
+}
+
+INLINE void post(u64* place, u64 x) { asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(place), "l"(x) : "memory"); }
+
+INLINE Words peek(const Words* place) {
+  Words x;
+  asm volatile("{.reg .b128 all; .reg .b64 a, b; ld.relaxed.gpu.global.b128 all, [%4];"
+               "mov.b128 {a, b}, all; mov.b64 {%0,%1}, a; mov.b64 {%2,%3}, b;}"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "l"(place) : "memory");
+  return x;
+}
+
+INLINE void post(Words* place, Words x) {
+  asm volatile("{.reg .b128 all; .reg .b64 a, b; mov.b64 a, {%1,%2}; mov.b64 b, {%3,%4}; mov.b128 all, {a, b};"
+               "st.relaxed.gpu.global.b128 [%0], all;}"
+               ::"l"(place), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+}

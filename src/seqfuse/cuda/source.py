@@ -1,0 +1,68 @@
+"""The text of a kernel: a file from kernels/, and generated headers with its constants and its cell."""
+
+import functools
+from collections.abc import Mapping
+from importlib import resources
+
+import torch
+
+from seqfuse.cuda import printer
+from seqfuse.cuda.tiling import Tiling, Work
+from seqfuse.jit.nvrtc import Source
+
+TOTALS_THREADS = 1024
+_REALS = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat"}
+
+
+@functools.cache
+def _files() -> dict[str, str]:
+    files = (resources.files("seqfuse.cuda") / "kernels").iterdir()
+    return dict(sorted((file.name, file.read_text("utf-8")) for file in files if file.name.endswith((".cu", ".cuh"))))
+
+
+def sweeps(work: Work) -> int:
+    """Room in a kernel's arguments: for both directions, or for every layer of a wavefront."""
+    return max(2, work.layers)
+
+
+def _config(work: Work, constants: Mapping[str, int]) -> list[str]:
+    cell = work.cell
+    sizes = dict(HIDDEN=work.hidden, GATES=cell.gates, SLOTS=cell.slots, STATES=cell.states, VECTORS=cell.vectors)
+    slots = "".join(f"gate == {gate} ? {cell.hidden_slot(gate)} : " for gate in cell.split)
+    return [
+        "#pragma once",
+        '#include "types.cuh"',
+        f"using Real = {_REALS[work.dtype]};",
+        f"constexpr int hidden_slot(int gate) {{ return {slots}gate; }}",
+        *(
+            f"constexpr {type(value).__name__} {name} = {int(value)};"
+            for name, value in {**sizes, "SWEEPS": sweeps(work), **constants}.items()
+        ),
+    ]
+
+
+def _source(name: str, generated: Mapping[str, str]) -> Source:
+    headers = {file: text for file, text in _files().items() if file.endswith(".cuh")}
+    return Source(name, _files()[f"{name}.cu"], (*headers.items(), *generated.items()))
+
+
+def recurrence(tiling: Tiling) -> Source:
+    work, registers = tiling.work, tiling.registers
+    constants = {name.upper(): getattr(work, name) for name in ("backward", "tape", "resets", "masked", "dropout", "layers")}
+    for name in (
+        *("units", "blocks", "row_warps", "depth_warps", "teams", "tiles", "slices", "held", "ahead", "early", "lead"),
+        *("threads", "shared_bytes", "channel_bytes"),
+    ):
+        constants[name.upper()] = getattr(tiling, name)
+    constants |= {f"{role.upper()}_REGISTERS": count for role, count in registers._asdict().items()}
+    config = [
+        *_config(work, constants),
+        f'#define PASS "{"backward" if work.backward else "forward"}.cuh"',
+        f"#define CLUSTER_SHAPE {'CLUSTER_OF(BLOCKS)' if tiling.blocks > 1 else ''}",
+    ]
+    generated = {"config.cuh": "\n".join(config), "cell.cuh": printer.header(work.cell, work.backward)}
+    return _source("cluster" if tiling.clustered else "wide", generated)
+
+
+def totals(work: Work) -> Source:
+    return _source("totals", {"config.cuh": "\n".join(_config(work, {"THREADS": TOTALS_THREADS}))})

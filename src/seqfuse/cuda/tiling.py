@@ -1,0 +1,180 @@
+"""How one kernel divides its work, and what that needs of a multiprocessor. kernels/layout.cuh explains the words."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from seqfuse.core.contract import Problem, ceil_div, round_up
+from seqfuse.core.device import Gpu
+from seqfuse.core.graph import Equations
+
+WARP, WARPGROUP = 32, 128
+_RELAY_REGISTERS = 40
+
+
+class Work(NamedTuple):
+    """What one kernel computes. Batch, steps, lengths, directions and biases are left to run time."""
+
+    cell: Equations
+    hidden: int
+    dtype: torch.dtype
+    backward: bool
+    tape: bool
+    resets: bool
+    masked: bool
+    dropout: bool
+    layers: int
+
+    @classmethod
+    def of(cls, problem: Problem, backward: bool) -> "Work":
+        options = (problem.training, problem.reset, problem.recurrent_dropout, problem.dropout)
+        return cls(problem.cell, problem.hidden_size, problem.dtype, backward, *options, problem.layers)
+
+    @property
+    def scaled(self) -> bool:
+        return self.dtype == torch.float32
+
+    @property
+    def sent(self) -> int:
+        return self.cell.gates if self.backward else 1
+
+    @property
+    def received(self) -> int:
+        return 1 if self.backward else self.cell.gates
+
+
+class Registers(NamedTuple):
+    """Of a thread: at launch, and in each role once the warpgroups have traded them."""
+
+    launch: int
+    product: int
+    cell: int
+    relay: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    work: Work
+    clustered: bool
+    units: int
+    row_warps: int
+    depth_warps: int
+    teams: int
+    tiles: int  # at most
+    slices: int = 1
+    # Set by `fitted`.
+    held: int = 0
+    ahead: int = 4
+    registers: Registers = Registers(0, 0, 0, 0)  # noqa: RUF009
+
+    @property
+    def blocks(self) -> int:
+        return round_up(ceil_div(self.work.hidden, self.units), self.slices)
+
+    @property
+    def packets(self) -> int:
+        return self.blocks * self.units // 8 * self.work.sent
+
+    @property
+    def rows(self) -> int:
+        return self.work.received * self.slices * self.units
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.rows, 16 * self.row_warps)
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.packets // self.slices, 4 * self.depth_warps)
+
+    @property
+    def fragments(self) -> int:
+        return self.strips * self.chunks * 2
+
+    @property
+    def early(self) -> bool:
+        """Whether the next tile's packets are asked for early, which takes a second set of registers."""
+        return not self.clustered and self.tiles > 1 and self.chunks <= 6
+
+    @property
+    def lead(self) -> int:
+        """Steps that a layer of a wavefront may run ahead. The shorter a step, the more pass before word comes back."""
+        return 8 if self.tiles <= 4 else 4
+
+    @property
+    def product_threads(self) -> int:
+        return self.row_warps * self.depth_warps * WARP
+
+    @property
+    def team_threads(self) -> int:
+        return self.units * 4
+
+    @property
+    def _cell_threads(self) -> int:
+        return round_up(self.teams * self.team_threads, WARPGROUP)
+
+    @property
+    def _relay_threads(self) -> int:
+        return WARPGROUP if self.slices > 1 else 0
+
+    @property
+    def threads(self) -> int:
+        return self.product_threads + self._cell_threads + self._relay_threads
+
+    @property
+    def _tile_bytes(self) -> int:
+        return round_up(self.packets, 4) * 8 * 16
+
+    @property
+    def channel_bytes(self) -> int:
+        """The size of `Channel` in kernels/channels.cuh."""
+        mailed = self.slices > 1 or self.work.layers > 1
+        mail = self.blocks * self.slices * self.work.received * self.team_threads * 8 if mailed else 128
+        return (self.lead if self.work.layers > 1 else 2) * (self._tile_bytes + mail) + 128
+
+    @property
+    def shared_bytes(self) -> int:
+        """A bound on the size of `Shared`, which the kernels check when they are compiled."""
+        work, cell, seats = self.work, self.work.cell, self.teams * self.team_threads
+        pair = 2 * work.dtype.itemsize
+        inboxes = 2 * self.tiles * (self._tile_bytes + 16) if self.clustered else 0
+        overflow = (self.fragments - self.held) * self.product_threads * 16
+        partials = self.teams * (self.depth_warps * 32 * (2 * round_up(self.row_warps * self.strips * 8, 16) + 20) + 8)
+        packer = work.sent * (seats + 4) * pair if work.sent > 1 else 0
+        carried = self.tiles * self.team_threads * (8 * (cell.states + work.masked) + 4)
+        fetched = cell.slots + cell.states + 1 if work.backward else cell.gates
+        ring = self.ahead * seats * (fetched * pair + 4 * (work.resets + 2 * work.dropout))
+        return inboxes + overflow + partials + packer + carried + ring + 384
+
+    def _product_registers(self) -> int:
+        """What a thread that multiplies needs besides its weights."""
+        sums = 4 * max(self.strips, 4)
+        scales = self.chunks + 8 if self.work.scaled else 0
+        return 4 * self.chunks * (1 + self.early) + sums + scales + (28 if self.clustered else 40)
+
+    def _cell_registers(self) -> int:
+        work, cell = self.work, self.work.cell
+        values = cell.slots + cell.states + cell.vectors
+        mail = 2 * self.slices * work.received * ((self.slices > 1) + (work.layers > 1))
+        return round_up(40 + (8 if work.backward else 5) * values + mail, 8)
+
+    def fitted(self, gpu: Gpu) -> "Tiling | None":
+        """This tiling with as many weights in registers as there is room for, or None if it does not fit the GPU."""
+        if self.threads > 1024:
+            return None
+        launch = min(gpu.registers // self.threads, 255) // 8 * 8
+        besides, cell = self._product_registers(), self._cell_registers()
+        registers = Registers(launch, launch, launch, launch)
+        if gpu.capability == (9, 0) and max(besides + 4 * self.fragments, cell) > launch:
+            cell = min(cell, 104)
+            spare = launch * self.threads - cell * self._cell_threads - _RELAY_REGISTERS * self._relay_threads
+            registers = Registers(launch, min(spare // self.product_threads, 248) // 8 * 8, cell, _RELAY_REGISTERS)
+        if registers.product < besides or registers.cell < min(cell, 80):
+            return None
+        held = min(self.fragments, (registers.product - besides) // 4)
+        for ahead in (4, 2):
+            tiling = replace(self, held=held, ahead=ahead, registers=registers)
+            if tiling.shared_bytes <= gpu.shared_memory:
+                return tiling
+        return None

@@ -1,0 +1,112 @@
+"""The cluster and wide kernels against float64: on a GPU, and in the emulator."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+from seqfuse.cells import GRU, LSTM, RNN_RELU, RNN_TANH
+from seqfuse.cuda import cost
+from seqfuse.ops import paths
+from support.cells import EVERY_OPERATION, PEEPHOLE, SLSTM
+from support.stacks import EVERYTHING, check_path, random_call
+
+PATHS = ("cluster", "wide")
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+BOTH = (False, True)
+
+
+@contextmanager
+def preferring(**wishes):
+    """The planner takes a tiling with as many of these attributes as it can, and at least the `layers` wished for."""
+    estimate, layers = cost.estimate, wishes.pop("layers", 1)
+
+    def biased(problem, schedule, gpu):
+        misses = sum(getattr(schedule.tiling, name) != value for name, value in wishes.items())
+        return estimate(problem, schedule, gpu) + 1e3 * misses + 1e6 * (problem.layers != layers)
+
+    paths.choose.cache_clear()
+    with mock.patch.object(cost, "estimate", biased):
+        yield
+    paths.choose.cache_clear()
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("cell", "hidden"), [(LSTM, 37), (GRU, 48)], ids=["lstm", "gru"])
+def test_every_option_at_once(device, path, dtype, cell, hidden):
+    options = dict(dtype=dtype, device=device, reverse=BOTH, **EVERYTHING)
+    check_path(path, *random_call(cell, 7, 11, 9, hidden, **options))
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("training", BOTH)
+@pytest.mark.parametrize(("steps", "batch", "hidden"), [(1, 1, 1), (6, 2, 22)])
+def test_no_option(device, path, training, steps, batch, hidden):
+    check_path(path, *random_call(LSTM, steps, batch, 3, hidden, device=device, bias=False), training=training)
+
+
+@pytest.mark.parametrize(
+    ("path", "cell"),
+    [("cluster", RNN_RELU), ("wide", RNN_TANH), ("cluster", PEEPHOLE), ("wide", SLSTM), ("cluster", EVERY_OPERATION)],
+    ids=["relu", "tanh", "peephole", "slstm", "every operation"],
+)
+def test_other_cells(device, path, cell):
+    check_path(path, *random_call(cell, 6, 5, 4, 20, device=device, reverse=BOTH, lengths=True, reset=True))
+
+
+@pytest.mark.parametrize(
+    ("path", "wishes"),
+    [
+        ("cluster", dict(blocks=1, teams=2)),
+        ("cluster", dict(blocks=3, teams=1, row_warps=2, depth_warps=4)),
+        ("wide", dict(units=8, teams=4, slices=4)),
+        ("wide", dict(units=24, teams=1, slices=2)),
+    ],
+    ids=str,
+)
+def test_tilings(device, path, wishes):
+    batch = 70 if device == "cpu" else 1100
+    with preferring(**wishes):
+        check_path(path, *random_call(LSTM, 4, batch, 8, 44, dtype=torch.float16, device=device, **EVERYTHING))
+
+
+@pytest.mark.parametrize(
+    ("cell", "dtype", "slices", "options"),
+    [
+        (LSTM, torch.float16, 1, {}),
+        (LSTM, torch.float32, 2, dict(dropout=True, reverse=(True,), **EVERYTHING)),
+        (GRU, torch.bfloat16, 2, dict(dropout=True, state_dtype=torch.float32, **EVERYTHING)),
+    ],
+    ids=["lstm", "lstm with everything", "gru with everything"],
+)
+def test_wavefront(device, cell, dtype, slices, options):
+    """With enough steps for every ring to come round twice."""
+    with preferring(layers=3, units=16, slices=slices):
+        check_path("wide", *random_call(cell, 19, 13, 5, 27, dtype=dtype, device=device, layers=3, **options))
+
+
+@pytest.mark.parametrize("path", PATHS)
+class TestRangeOfFloat32:
+    """Products have float16 operands, and must not have its range."""
+
+    def call(self, device, cell=GRU):
+        return random_call(cell, 7, 11, 9, 48, device=device, reverse=BOTH, **EVERYTHING)
+
+    @pytest.mark.parametrize("scale", [1e-30, 1e-12, 1e8, 1e30])
+    def test_gradients(self, device, path, scale):
+        check_path(path, *self.call(device), grad_scale=scale)
+
+    @pytest.mark.parametrize("scale", [1e-12, 1e6])
+    def test_states_against_weights(self, device, path, scale):
+        stack, call = self.call(device)
+        parameters = [p / scale if index % 4 == 1 else p for index, p in enumerate(call.parameters)]
+        # One step, since the next h would be of order 1 again.
+        call = call._replace(input=call.input[:1], reset=call.reset[:1], lengths=call.lengths.clamp(max=1))
+        check_path(path, stack, call._replace(parameters=parameters, initial=(call.initial[0] * scale,)))
+
+    @pytest.mark.parametrize("scale", [1e-12, 1e12])
+    def test_unbounded_h(self, device, path, scale):
+        stack, call = random_call(RNN_RELU, 6, 5, 4, 20, device=device, bias=False)
+        check_path(path, stack, call._replace(input=call.input * scale), training=False)

@@ -1,0 +1,133 @@
+// Takes the place of kernels/ptx.cuh, and of CUDA's built-in functions, on a CPU.
+#pragma once
+#include "threads.h"
+
+#define KERNEL(threads) static void
+#define CLUSTER_OF(blocks)
+#define INLINE inline
+#define __grid_constant__
+
+using std::max;
+using std::min;
+
+template <class To, class From>
+To bits_as(From x) {
+  To y;
+  static_assert(sizeof x == sizeof y);
+  std::memcpy(&y, &x, sizeof y);
+  return y;
+}
+
+inline float __uint_as_float(u32 x) { return bits_as<float>(x); }
+inline u32 __float_as_uint(float x) { return bits_as<u32>(x); }
+
+inline void __syncwarp() { exchange({}); }
+inline void __syncthreads() { meet(self->block->barriers[0], block_threads); }
+
+template <class T>
+T __shfl_sync(u32, T x, int lane, int width = 32) {
+  return bits_as<T>(exchange({bits_as<u32>(x)})[threadIdx.x % 32 / width * width + lane][0]);
+}
+
+template <class T>
+T __shfl_xor_sync(u32 mask, T x, int bits) { return __shfl_sync(mask, x, threadIdx.x % 32 ^ bits); }
+
+inline u32 __reduce_max_sync(u32, u32 x) {
+  const auto* lanes = exchange({x});
+  for (int lane = 0; lane < 32; ++lane) x = max(x, lanes[lane][0]);
+  return x;
+}
+
+inline bool __any_sync(u32 mask, bool x) { return __reduce_max_sync(mask, x); }
+
+inline void* shared_memory() { return self->block->shared.data(); }
+
+inline u32 pack_half(Pair x) { return bits_as<u16>(_Float16(x[0])) | u32(bits_as<u16>(_Float16(x[1]))) << 16; }
+inline Pair unpack_half(u32 x) { return {float(bits_as<_Float16>(u16(x))), float(bits_as<_Float16>(u16(x >> 16)))}; }
+
+inline u32 to_bfloat(float x) {
+  const u32 bits = bits_as<u32>(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+inline u32 pack_bfloat(Pair x) { return to_bfloat(x[0]) | to_bfloat(x[1]) << 16; }
+
+inline u32 multiply_halves(u32 a, u32 b) {
+  const Pair x = unpack_half(a), y = unpack_half(b);
+  return pack_half({x[0] * y[0], x[1] * y[1]});
+}
+
+inline float approximate_tanh(float x) { return std::tanh(x); }
+inline float approximate_exp2(float x) { return std::exp2(x); }
+inline float approximate_reciprocal(float x) { return 1 / x; }
+inline float approximate_quotient(float x, float y) { return x / y; }
+inline float minimum(float x, float y) { return x != x || x < y ? x : y; }
+inline float maximum(float x, float y) { return x != x || x > y ? x : y; }
+
+template <bool BFLOAT>
+void mma(float (&sums)[4], Words a, u32 b0, u32 b1) {
+  const auto* lanes = exchange({a[0], a[1], a[2], a[3], b0, b1});
+  const auto unpack = [](u32 x) { return BFLOAT ? Pair{bits_as<float>(x << 16), bits_as<float>(x >> 16 << 16)} : unpack_half(x); };
+  for (int i = 0; i < 4; ++i) {
+    const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
+    for (int k = 0; k < 8; ++k) {
+      const Pair x = unpack(lanes[row * 4 + k % 4][k / 4 * 2 + i / 2]), y = unpack(lanes[column * 4 + k % 4][4 + k / 4]);
+      sums[i] += x[0] * y[0] + x[1] * y[1];
+    }
+  }
+}
+
+template <int FROM, int TO>
+void resize_registers() {}
+
+inline void arrive_at(int barrier, int threads) { arrive(self->block->barriers[barrier], threads), ++events; }
+inline void wait_at(int barrier, int threads) { meet(self->block->barriers[barrier], threads); }
+
+struct alignas(8) Barrier {
+  int bytes;
+  u8 arrivals, pending, phase;
+
+  void init(int count) { *this = {0, u8(count), u8(count), 0}; }
+  void arrive() { arrive_expecting(0); }
+  void arrive_expecting(int expected) { --pending, count_bytes(expected); }
+  void wait(u32 parity) { wait_until([this, parity] { return phase != parity; }); }
+
+  void count_bytes(int more) {
+    bytes += more, ++events;
+    if (!bytes && !pending) pending = arrivals, phase ^= 1;
+  }
+};
+
+inline void sync_cluster() { meet(self->block->cluster->cluster_barrier, gridDim.x * block_threads); }
+
+template <class T>
+T* twin(int block, T* place) {
+  const auto offset = reinterpret_cast<char*>(place) - static_cast<char*>(shared_memory());
+  return reinterpret_cast<T*>(reinterpret_cast<char*>(self->block->cluster[block].shared.data()) + offset);
+}
+
+inline void send_to(int block, Words* place, Words x, Barrier* barrier) {
+  *twin(block, place) = x;
+  twin(block, barrier)->count_bytes(-16);
+}
+
+// A copy lands as late as it may.
+template <class T>
+void copy_async(T* to, const T* from, int bytes = sizeof(T)) {
+  if (reinterpret_cast<u64>(from) % sizeof(T)) std::fputs("a misaligned asynchronous copy\n", stderr), std::abort();
+  self->copies.back().push_back({to, from, bytes, sizeof(T)});
+}
+
+inline void commit_copies() { self->copies.emplace_back(); }
+
+template <int PENDING>
+void wait_for_copies() {
+  for (; self->copies.size() > PENDING + 1; self->copies.pop_front()) {
+    for (const Copy& copy : self->copies.front()) std::memcpy(std::memset(copy.to, 0, copy.size), copy.from, copy.bytes);
+  }
+}
+
+template <class T>
+T peek(const T* place) { return *static_cast<const T*>(place); }
+
+template <class T, class Value>
+void post(T* place, Value x) { *place = x, ++events; }
