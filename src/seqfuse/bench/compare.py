@@ -84,10 +84,7 @@ def compare(
     shape: Mapping[str, int],
     others: Mapping[str, Call] | None = None,
 ) -> Measurement:
-    """Time calls that have already run once, for `verify`.
-
-    No autograd graph of that run may be alive: it would tie the gradients to a stream outside the capture.
-    """
+    """Time calls that have already run once, for `verify`."""
     device = setting.device
     calls = {"": ours, "torch": peer, **(others or {})}
     peaks, plain, replayed = {}, {}, {}

@@ -47,5 +47,5 @@ def rounds_to_tf32(device: torch.device) -> bool:
     return device.type == "cuda" and cudnn.rnn.fp32_precision == "tf32"
 
 
-def path_of(module: nn.Module, *inputs: Any) -> str:
+def path_of(module: Any, *inputs: Any) -> str:
     return "+".join(dict.fromkeys(row.path for row in seqfuse.explain(module, *inputs)))

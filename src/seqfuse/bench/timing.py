@@ -1,11 +1,13 @@
 """How long a call takes, plain and replayed from a CUDA graph, and how much memory it needs."""
 
 import functools
+import gc
 import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -46,13 +48,27 @@ def plain_ms(call: Callable[[], object], device: torch.device, seconds: float) -
 
 
 @functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _capture_stream(index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(index)
+
+
+@contextmanager
+def on_capture_stream() -> Iterator[None]:
+    """Autograd ties a parameter to the stream of its oldest live graph, and a capture fails if that is another one."""
+    if not torch.cuda.is_initialized():
+        yield
+        return
+    stream = _capture_stream(torch.cuda.current_device())
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield
 
 
 def capture(call: Callable[[], object], device: torch.device) -> torch.cuda.CUDAGraph:
-    stream, graph = _capture_stream(device), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream(device))
+    stream, graph = _capture_stream(device.index or 0), torch.cuda.CUDAGraph()
+    if stream != torch.cuda.current_stream(device):
+        gc.collect()  # graphs of earlier calls; slow, which `on_capture_stream` avoids
+        stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         call()  # libraries set up a workspace for each stream, which they cannot do during a capture
     with torch.cuda.graph(graph, stream=stream):
@@ -69,11 +85,21 @@ def replayed_ms(call: Callable[[], object], device: torch.device, seconds: float
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     """The most that one call holds at a time from torch's allocator, results included."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        call()
-        return torch.cuda.max_memory_allocated(device) - before
+    gc.disable()  # or older garbage could be freed meanwhile, and hide part of the peak
+    try:
+        return _gpu_peak(call, device) if device.type == "cuda" else _cpu_peak(call)
+    finally:
+        gc.enable()
+
+
+def _gpu_peak(call: Callable[[], object], device: torch.device) -> int:
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def _cpu_peak(call: Callable[[], object]) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()

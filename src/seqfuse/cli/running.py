@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import seqfuse
-from seqfuse.bench import record, tables
+from seqfuse.bench import record, tables, timing
 from seqfuse.bench.compare import Mismatch
 from seqfuse.bench.record import Measurement, Refused
 
@@ -44,7 +44,8 @@ def measure(jobs: Sequence[Job], path: str | None = None) -> tuple[list[Measurem
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     # The bar is redrawn between jobs only: a thread of its own would disturb the timing.
     progress = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
-    with progress, redirect_stdout(sys.stderr), seqfuse.use_path(path) if path else nullcontext():
+    forced = seqfuse.use_path(path) if path else nullcontext()
+    with progress, redirect_stdout(sys.stderr), timing.on_capture_stream(), forced:
         task = progress.add_task("", total=len(jobs))
         for done, job in enumerate(jobs):
             progress.update(task, description=job.label, completed=done, refresh=True)
