@@ -37,6 +37,12 @@ def test_the_last_row_holds_the_geometric_means(data):
     assert means == [["geometric", "mean", "8.00x", "4.00x"]] * 2
 
 
+def test_options_narrow_a_file(data):
+    rows = json.loads(seqfuse("bench suite second --dtype float16 --json --from", data).stdout)
+    assert [(row["name"], row["dtype"]) for row in rows] == [("second", "float16")]
+    assert "training" in seqfuse("bench suite --backward --from", data, status=2).stderr
+
+
 def test_a_narrow_terminal_cuts_no_figure(capsys, monkeypatch):
     monkeypatch.setattr(tables, "Console", lambda **_: Console(width=40, force_terminal=True, color_system=None))
     tables.show(tables.comparisons(ROWS[:2]))

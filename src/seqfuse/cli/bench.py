@@ -56,6 +56,17 @@ def _each(
     return measure([Job(f"{name}, {setting.dtype_name}", partial(run, setting)) for setting in settings])
 
 
+def _stored(file: Path, **wanted: Sequence[str] | None) -> list[Measurement]:
+    """The measurements of a file, narrowed to the given values of each field."""
+    rows = record.load(file)
+    for field, values in wanted.items():
+        if values:
+            rows = [row for row in rows if getattr(row, field) in values]
+            if missing := set(values) - {getattr(row, field) for row in rows}:
+                raise Refused(f"{file} has no such measurement for {', '.join(sorted(missing))}")
+    return rows
+
+
 def _add_stack_command(cell: Cell) -> None:
     @app.command(cell.value, help=f"A stack of {cell.upper()} layers.")
     @refusals()
@@ -188,10 +199,7 @@ def suite(
     """The recurrent layers of real models."""
     presentation = Presentation(json, output, source, plot, page)
     if source:
-        rows = record.load(source)
-        if missing := set(names or ()) - {row.name for row in rows}:
-            raise Refused(f"{source} has no measurement of {', '.join(sorted(missing))}")
-        presentation.present([row for row in rows if not names or row.name in names])
+        presentation.present(_stored(source, name=names, dtype=dtypes, mode=["training"] * (backward and not both)))
     else:
         settings = o.settings_of(device, dtypes, backward, both, seconds)
         shapes = workloads.suite(names or (), small=settings[0].device.type == "cpu")
@@ -220,7 +228,7 @@ def heatmap(
     """The speed-up of one layer, by hidden size and batch; on a GPU, replayed."""
     presentation = Presentation(json, output, source, plot, tabulate=tables.grids, chart="heat_map")
     if source:
-        presentation.present(record.load(source))
+        presentation.present(_stored(source, dtype=dtypes, mode=["training"] * (backward and not both)))
     else:
         settings = [setting._replace(plain=False) for setting in o.settings_of(device, dtypes, backward, both, seconds)]
         small = settings[0].device.type == "cpu"
