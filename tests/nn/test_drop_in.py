@@ -12,7 +12,6 @@ from support.layers import (
     HIDDEN,
     INPUT,
     KINDS,
-    as_state,
     assert_close,
     assert_identical,
     make,
@@ -53,8 +52,12 @@ def test_accuracy(device, kind, dtype):
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_float32_keeps_its_range(device, kind, input_scale, state_scale, grad_scale):
     layer = make(kind, device, torch.float32, 64, 64, num_layers=2, bidirectional=True, batch_first=True)
-    hx = as_state(part * state_scale for part in parts(random_state(layer, 16)))
-    check_accuracy(layer, random_input(layer, 12, 16) * input_scale, hx, grad_scale=grad_scale)
+    input, hx = random_input(layer, 12, 16), random_state(layer, 16)
+    # One feature, in half of the sequences. In a sum of many such terms, rounding alone decides if a gate saturates.
+    input[::2, :, 0] *= input_scale
+    for part in parts(hx):
+        part[:, ::2, 0] *= state_scale
+    check_accuracy(layer, input, hx, grad_scale=grad_scale)
 
 
 @pytest.mark.parametrize(
