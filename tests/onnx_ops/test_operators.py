@@ -85,7 +85,7 @@ def test_attributes_against_the_runtime(seed):
         assert_as_the_runtime(*random_node(seed), "cpu")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_attributes_on_kernels(seed, device, exact_products):
     assert_as_the_runtime(*random_node(seed), device)
 

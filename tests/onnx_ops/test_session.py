@@ -4,9 +4,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from support.onnx_nodes import assert_agree, helper, model_of, node_model, onnx, random_inputs, runtime_session
 
 import seqfuse
+from seqfuse.core import trail
 from seqfuse.onnx import InferenceSession
 from seqfuse.onnx.operators import Operator
 
@@ -89,6 +91,39 @@ def test_stored_and_computed_weights_are_prepared_and_packed_at_load():
     with counting_preparations() as prepare, mock.patch.object(packing, "compiled") as packer, seqfuse.use_path("cpu"):
         session.run(None, FEED)
     assert not prepare.called and not packer.called
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize(("kind", "absent"), [("LSTM", ()), ("LSTM", ("initial_h", "B", "P")), ("GRU", ("initial_h",))])
+def test_the_short_way_serves_every_size_and_layout(kind, absent, threads):
+    """Arrays and stored weights reach the kernel by launches that are written once for a range of sizes."""
+
+    def inputs_of(steps, batch):
+        inputs = random_inputs(kind, 2, steps, batch, 9, 70, seed=steps)
+        inputs["sequence_lens"][:] = steps
+        return {name: array for name, array in inputs.items() if name not in absent}
+
+    model, _ = node_model(kind, inputs_of(1, 1), stored=("W", "R", "B", "P"), direction="bidirectional")
+    for value in model.graph.input:
+        value.type.tensor_type.ClearField("shape")
+    ours, theirs, before = load(model), runtime_session(model), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for steps, batch in [(1, 1), (5, 1), (8, 1), (6, 1), (130, 1), (3, 2), (4, 2), (9, 53), (2, 7), (5, 1)]:
+            feed = {value.name: inputs_of(steps, batch)[value.name] for value in model.graph.input}
+            with mock.patch("seqfuse.interop.layer.recurrence", None):
+                results = ours.run(None, feed | {"X": np.asfortranarray(feed["X"])})
+            assert_agree(results, theirs.run(None, feed))
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_use_path_reaches_a_sessions_nodes():
+    session = load(model_of(gru("X", "a"), FEED, ["a"], STORED))
+    with seqfuse.use_path("reference"), trail.listening() as notes:
+        forced = session.run(None, FEED)
+    assert [note.path for note in notes] == ["reference"]
+    assert_agree(session.run(None, FEED), forced)
 
 
 def test_random_weights_are_not_frozen():

@@ -158,6 +158,14 @@ def test_batch_and_steps_are_dynamic_and_weights_are_packed_once(name):
     assert not prepare.called and not packer.called
 
 
+@pytest.mark.parametrize("name", ["lstm_sequence", "gru_sequence"])
+def test_whole_sequences_take_the_short_way(name):
+    inputs, attributes = plain(name)
+    model, feed = model_of(name, inputs | {"sequence_lengths": np.full(3, 5)}, attributes)
+    with mock.patch("seqfuse.interop.layer.recurrence", None):
+        assert_agree(infer(accelerate(model), feed), infer(model, feed))
+
+
 def test_reshape_and_asynchronous_requests():
     inputs, attributes = plain("gru_sequence")
     model, feed = model_of("gru_sequence", inputs, attributes)

@@ -1,7 +1,7 @@
 """Between the caller's arrays, tensors and devices, and ours."""
 
 import importlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -89,9 +89,13 @@ def check(name: str, tensor: Tensor | None, weight: Tensor | None, axes: Mapping
         raise TypeError(f"{name} has dtype {tensor.dtype}, but R has dtype {weight.dtype}")
     if weight is not None and tensor.device != weight.device:
         raise ValueError(f"{name} is on device {tensor.device}, but R is on {weight.device}")
-    if tensor.dim() != len(axes) or any(size not in (None, got) for size, got in zip(axes.values(), tensor.shape)):
+    check_shape(name, tensor.shape, axes)
+
+
+def check_shape(name: str, shape: Sequence[int], axes: Mapping[str, int | None]) -> None:
+    if len(shape) != len(axes) or any(size not in (None, got) for size, got in zip(axes.values(), shape)):
         expected = ", ".join(axis if size is None else f"{axis} = {size}" for axis, size in axes.items())
-        raise ValueError(f"{name} must have shape [{expected}], got {list(tensor.shape)}")
+        raise ValueError(f"{name} must have shape [{expected}], got {list(shape)}")
 
 
 def check_matrices(W: Tensor, R: Tensor, gates: int, hidden_size: int | None, leading: Mapping[str, int]) -> int:

@@ -1,13 +1,14 @@
 """One recurrent node, with its weights in the order and form that the kernels take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from seqfuse.interop.arguments import CPU, Array, blaming, same_kind, to_tensor
+from seqfuse.core import trail
+from seqfuse.interop.arguments import CPU, Array, blaming, check, check_shape, same_kind, to_tensor
 from seqfuse.interop.variants import GATES, Variant, cell_of
 from seqfuse.nn import checks
 from seqfuse.ops.passes import Call
@@ -17,16 +18,11 @@ from seqfuse.ops.stack import Result, Stack
 _TORCH_ORDER = {"LSTM": "ifgo", "GRU": "rzn", "RNN": "h"}
 
 
-def checked_lengths(name: str, given: Any, input: Tensor) -> Tensor | None:
-    """None if every sequence is known to be whole, which spares the kernels their masks."""
-    if given is None:
-        return None
-    if isinstance(given, np.ndarray):
-        given = to_tensor(name, given, CPU)
-    with blaming(name):
-        lengths = checks.lengths(given, input)
-    whole = isinstance(given, Tensor) and given.is_cpu and all(n == input.shape[0] for n in given.tolist())
-    return None if whole else lengths
+def _is_whole(lengths: Any, steps: int, batch: int) -> bool:
+    """Whether every sequence is known to have all steps, which spares the kernels their masks."""
+    if isinstance(lengths, np.ndarray):
+        return lengths.dtype.kind in "iu" and lengths.tolist() == [steps] * batch
+    return lengths is None
 
 
 class Layer:
@@ -57,6 +53,7 @@ class Layer:
             for own, row in zip(self._weights, peepholes):
                 own += [vector.clone() for vector in row.chunk(3)]
         self.weight = self._weights[0][1]  # whose dtype and device every input must have
+        self._direct: Callable[..., list[np.ndarray]] | None = None
 
         # Directions that have the same cell run side by side in one call.
         groups = [slice(0, 1), slice(1, 2)] if variants[0] != variants[-1] else [slice(0, self.directions)]
@@ -70,21 +67,40 @@ class Layer:
         ]
 
     def pack(self) -> "Layer":
-        """Do now what the CPU path would repeat on every call. GPU kernels read the weights as they are."""
-        if self.weight.is_cpu and self.weight.dtype != torch.float64:
-            from seqfuse.cpu.packing import pack_once
+        """Do now what the cpu path would repeat on every call. GPU kernels read the weights as they are."""
+        if self.weight.is_cpu:
+            from seqfuse.cpu import packing
+            from seqfuse.interop.direct import Direct
 
             for own in self._weights:
                 for matrix in own[:2]:
-                    pack_once(matrix, self.gates)
+                    packing.pack_once(matrix, self.gates)
+            if len(self._calls) == 1 and self.weight.dtype == torch.float32 and packing.is_constant(self.weight):
+                self._direct = Direct(*self._calls[0][:2])
         return self
 
-    def __call__(
-        self, input: Tensor, initial: Sequence[Tensor | None], lengths: Tensor | None, like: Array
-    ) -> list[Any]:
-        """From a checked input [T, N, I] and states [D, N, H] to the output [T, N, D, H] and the final states."""
-        output, final = self._run(input, initial, lengths)
-        output = same_kind(like, output).reshape(*input.shape[:2], self.directions, self.hidden_size)
+    def accept(self, name: str, value: Any, axes: Mapping[str, int | None]) -> Array:
+        """An input or a state with these axes, checked. It stays an array if the layer has a use for one."""
+        if self._direct is not None and type(value) is np.ndarray and value.dtype == np.float32:
+            check_shape(name, value.shape, axes)
+            return value
+        tensor = to_tensor(name, value, self.weight.device)
+        check(name, tensor, self.weight, axes)
+        return tensor
+
+    def __call__(self, input: Any, initial: Sequence[Any], lengths: Any, lengths_name: str, like: Array) -> list[Any]:
+        """From an accepted input [T, N, I] and states [D, N, H] to the output [T, N, D, H] and the final states."""
+        steps, batch, _ = input.shape
+        whole, are_arrays = _is_whole(lengths, steps, batch), not any(isinstance(x, Tensor) for x in (input, *initial))
+        if self._direct is not None and whole and are_arrays and steps * batch and trail.local.forced in (None, "cpu"):
+            return self._direct(input, initial)
+        input, *initial = (to_tensor("an input", value, CPU) for value in (input, *initial))
+        if not whole:
+            lengths = to_tensor(lengths_name, lengths, CPU) if isinstance(lengths, np.ndarray) else lengths
+            with blaming(lengths_name):
+                lengths = checks.lengths(lengths, input)
+        output, final = self._run(input, initial, None if whole else lengths)
+        output = same_kind(like, output).reshape(steps, batch, self.directions, self.hidden_size)
         return [output, *(same_kind(like, part) for part in final)]
 
     def _run(self, input: Tensor, initial: Sequence[Tensor | None], lengths: Tensor | None) -> Result:

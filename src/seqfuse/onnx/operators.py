@@ -7,7 +7,7 @@ from torch import Tensor
 
 from seqfuse.interop.arguments import Array, check, check_matrices, contiguous, device_of, to_tensor
 from seqfuse.interop.attributes import Attributes
-from seqfuse.interop.layer import Layer, checked_lengths
+from seqfuse.interop.layer import Layer
 from seqfuse.interop.variants import ACTIVATIONS, DEFAULT_ACTIVATIONS, GATES, Activation, Variant
 
 _COMMON_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h")
@@ -54,16 +54,15 @@ class Operator:
     def run(self, layer: Layer, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         """Y and the final states, from arrays or tensors under their names in the standard."""
 
-        def time_major(name: str, *axes: tuple[str, int | None]) -> Tensor:
-            tensor = to_tensor(name, inputs[name], layer.weight.device)
-            check(name, tensor, layer.weight, dict((axes[1], axes[0], axes[2]) if self.batch_first else axes))
-            return tensor.transpose(0, 1) if self.batch_first else tensor
+        def time_major(name: str, *axes: tuple[str, int | None]) -> Array:
+            value = layer.accept(name, inputs[name], dict((axes[1], axes[0], axes[2]) if self.batch_first else axes))
+            return value.swapaxes(0, 1) if self.batch_first else value
 
         x = time_major("X", ("steps", None), ("batch", None), ("W's input_size", layer.input_size))
         axes = ("directions", layer.directions), ("batch", x.shape[1]), ("hidden_size", layer.hidden_size)
         names = ("initial_h", "initial_c")[: layer.states]
         initial = [None if inputs.get(name) is None else time_major(name, *axes) for name in names]
-        y, *final = layer(x, initial, checked_lengths("sequence_lens", inputs.get("sequence_lens"), x), inputs["X"])
+        y, *final = layer(x, initial, inputs.get("sequence_lens"), "sequence_lens", inputs["X"])
         if self.batch_first:
             return contiguous(part.swapaxes(0, 1) for part in (y, *final))
         return contiguous((y.swapaxes(1, 2), *final))

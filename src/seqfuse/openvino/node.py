@@ -8,6 +8,7 @@ import openvino
 import torch
 from torch import Tensor
 
+from seqfuse.interop.arguments import Array
 from seqfuse.interop.layer import Layer
 from seqfuse.openvino.operators import WEIGHTS, Operator
 
@@ -30,10 +31,22 @@ class Work(NamedTuple):
     device: torch.device
     dtype: torch.dtype  # a plugin may hand a node another one than the model declares
 
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        floats = (t.to(self.device, self.dtype) if t.is_floating_point() else t for t in tensors)
-        inputs = dict(zip(self.roles, floats))
-        return self.operator.run(self.layer or self.operator.prepare(*(inputs[role] for role in WEIGHTS)), inputs)
+    def _input(self, tensor: openvino.Tensor) -> Array:
+        """An array where that is what the layer wants, since arrays take the shorter way."""
+        if tensor.element_type.is_integral() or (
+            self.layer is not None and tensor.element_type == openvino.Type.f32 and self.dtype == torch.float32
+        ):
+            return tensor.data
+        return view(tensor).to(self.device, self.dtype)
+
+    def __call__(self, outputs: Sequence[openvino.Tensor], tensors: Sequence[openvino.Tensor]) -> None:
+        inputs: dict[str, Any] = dict(zip(self.roles, map(self._input, tensors)))
+        layer = self.layer or self.operator.prepare(*(inputs[role] for role in WEIGHTS))
+        for output, result in zip(outputs, self.operator.run(layer, inputs)):
+            if isinstance(result, Tensor) or output.element_type == openvino.Type.bf16:
+                view(output).copy_(torch.as_tensor(result))
+            else:
+                output.data[...] = result
 
 
 class SeqfuseRecurrence(openvino.Op):
@@ -72,8 +85,7 @@ class SeqfuseRecurrence(openvino.Op):
         try:
             for output, shape in zip(outputs, self._output_shapes([*inputs[0].shape, 0, 0])):
                 output.shape = shape
-            for output, result in zip(outputs, self.work([view(tensor) for tensor in inputs])):
-                view(output).copy_(result)
+            self.work(outputs, inputs)
         except Exception:  # OpenVINO would swallow it, and hand on whatever the outputs held
             _log.exception("%s failed, so its outputs are NaN", self.work.label)
             for output in outputs:

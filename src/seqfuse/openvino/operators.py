@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seqfuse.interop.arguments import Array, check, check_matrices, contiguous, device_of, to_tensor
 from seqfuse.interop.attributes import Attributes
-from seqfuse.interop.layer import Layer, checked_lengths
+from seqfuse.interop.layer import Layer
 from seqfuse.interop.variants import DEFAULT_ACTIVATIONS, GATES, Activation, Variant
 
 WEIGHTS = ("W", "R", "B")
@@ -58,17 +58,15 @@ class Operator:
     def run(self, layer: Layer, inputs: Mapping[str, Any]) -> list[Any]:
         """The outputs, with any strides, from arrays or tensors under their names in the specification."""
 
-        def time_major(name: str, batch: int | None, *axes: tuple[str, int | None]) -> Tensor:
+        def time_major(name: str, batch: int | None, *axes: tuple[str, int | None]) -> Array:
             """A cell's tensors lack the middle axis."""
-            tensor = to_tensor(name, inputs[name], layer.weight.device)
-            check(name, tensor, layer.weight, {"batch": batch} | dict(axes if self.is_sequence else axes[1:]))
-            return tensor.transpose(0, 1) if self.is_sequence else tensor[None]
+            value = layer.accept(name, inputs[name], {"batch": batch} | dict(axes if self.is_sequence else axes[1:]))
+            return value.swapaxes(0, 1) if self.is_sequence else value[None]
 
         x = time_major("X", None, ("steps", None), ("W's input_size", layer.input_size))
         axes = ("directions", layer.directions), ("hidden_size", layer.hidden_size)
         initial = [time_major(name, x.shape[1], *axes) for name in STATES[: layer.states]]
-        lengths = checked_lengths("sequence_lengths", inputs.get("sequence_lengths"), x)
-        y, *final = layer(x, initial, lengths, inputs["X"])
+        y, *final = layer(x, initial, inputs.get("sequence_lengths"), "sequence_lengths", inputs["X"])
         if not self.is_sequence:
             return [part[0] for part in final]
         return [y.swapaxes(0, 1).swapaxes(1, 2), *(part.swapaxes(0, 1) for part in final)]
