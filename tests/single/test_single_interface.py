@@ -215,3 +215,17 @@ def test_onnx_export(tmp_path, dynamo):
     torch.onnx.export(ours.eval(), given, tmp_path / "cell.onnx", input_names=["x", "h"], dynamo=dynamo)
     (found,) = runtime.InferenceSession(tmp_path / "cell.onnx").run(None, dict(zip("xh", (t.numpy() for t in given))))
     assert_close(torch.from_numpy(found), peer(*given))
+
+
+def test_fx_keeps_a_cell_whole():
+    (ours, peer), x = pair("GRUCell"), torch.randn(3, 4)
+    traced = torch.fx.symbolic_trace(torch.nn.Sequential(ours))
+    assert [node.op for node in traced.graph.nodes] == ["placeholder", "call_module", "output"]
+    assert_close(traced(x), peer(x))
+
+
+def test_compiled_code_may_start_an_eager_backward_pass():
+    (ours, peer), given = pair("GRUCell"), arguments("GRUCell", 3)
+    torch.compile(lambda result: result.sum().backward(), backend="eager")(ours(*given))
+    peer(*given).sum().backward()
+    assert_close(ours.weight_hh.grad, peer.weight_hh.grad)

@@ -51,7 +51,7 @@ CELLS = {
 
 @pytest.mark.parametrize("name", CELLS)
 def test_cells_with_every_option(device, name):
-    options = EVERYTHING | {"initial": name != "slstm"}
+    options = EVERYTHING | {"initial": name != "every operation"}
     with tf32(False):
         check_path("step", *random_call(CELLS[name], 4, 5, 7, 13, device=device, reverse=BOTH, **options))
 
@@ -79,9 +79,9 @@ def test_options(device, options):
 
 TILINGS = {
     "fused": Tiling("fused", 16, 64, 64, 2, turn=1),
-    "fused by the copy engine": Tiling("fused", 16, 64, 64, 2, tma=True, overlap=1, early=False),
+    "fused by the copy engine": Tiling("fused", 16, 64, 64, 2, tma=True, overlap=True, early=False),
     "split": Tiling("split", 16, 32, 64, 2, parts=4),
-    "split by the copy engine": Tiling("split", 16, 32, 64, 2, parts=2, tma=True, overlap=1, turn=1),
+    "split by the copy engine": Tiling("split", 16, 32, 64, 2, parts=2, tma=True, overlap=True, turn=1),
     "library": Tiling("library"),
 }
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
+from seqfuse.nn.fx import as_leaf
 from seqfuse.ops import eager
 from seqfuse.ops.single import single_step
 
@@ -57,6 +59,8 @@ class LSTMCell(torch.nn.LSTMCell):
     """`torch.nn.LSTMCell` on fused kernels. A small one is a single launch, products included."""
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        if isinstance(input, Proxy):
+            return as_leaf(self, LSTMCell.forward, input, hx)
         if hx is not None and not isinstance(hx, (tuple, list)):
             raise TypeError(f"hx must be a tuple of 2 tensors, got a {type(hx).__name__}")
         if hx is not None and len(hx) != 2:
@@ -69,6 +73,8 @@ class GRUCell(torch.nn.GRUCell):
     """`torch.nn.GRUCell` on fused kernels."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if isinstance(input, Proxy):
+            return as_leaf(self, GRUCell.forward, input, hx)
         return _step(self, "gru", input, () if hx is None else (hx,), 1)[0]
 
 
@@ -76,6 +82,8 @@ class RNNCell(torch.nn.RNNCell):
     """`torch.nn.RNNCell` on fused kernels."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if isinstance(input, Proxy):
+            return as_leaf(self, RNNCell.forward, input, hx)
         if self.nonlinearity not in ("tanh", "relu"):
             raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")
         return _step(self, f"rnn_{self.nonlinearity}", input, () if hx is None else (hx,), 1)[0]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from seqfuse.core import trail
 from seqfuse.ops import eager, paths, single_library, single_passes, switches
+from seqfuse.ops.opaque import opaque
 from seqfuse.ops.single_passes import Choice
 
 _MOST_KNOWN = 4096
@@ -28,6 +29,7 @@ class _SingleStep(torch.autograd.Function):
         return following
 
     @staticmethod
+    @opaque
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         (cell, choice), wanted = ctx.constants, ctx.needs_input_grad[2:]
         # A saved-tensor hook may give back other strides than it took.

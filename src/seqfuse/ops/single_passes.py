@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from seqfuse import cells, reference
-from seqfuse.core import blas
 from seqfuse.core.contract import Declined, Weights
 from seqfuse.core.single import FIRST_STATE, Operands, Plan, Problem
 from seqfuse.ops import paths
@@ -76,7 +76,7 @@ def on_reference(cell: str, *operands: Any) -> tuple[Tensor, ...]:
     wide: list[Any] = [None if tensor is None else reference.widen(tensor) for tensor in operands]
     (input, hidden, ih, hh, bias_ih, bias_hh), state, own = wide[:FIRST_STATE], tuple(wide[FIRST_STATE:]), CELLS[cell]
     if hidden is None:
-        input_gates = torch.nn.functional.linear(input, ih, bias_ih)
+        input_gates = linear(input, ih, bias_ih)
         following = reference.step(own, Weights(ih, hh, bias_ih, bias_hh), input_gates, state)
     else:
         wx, wh = (gates if bias is None else gates + bias for gates, bias in ((input, bias_ih), (hidden, bias_hh)))
@@ -92,43 +92,35 @@ def problem_of(cell: str, operands: Sequence[Any], training: bool) -> Problem:
     )
 
 
-def _multiply(out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False) -> None:
-    if out.is_cuda:  # As torch's cells do, follow the switch of matrix products.
-        tf32 = torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
-        blas.matmul(out, a, b, tf32=tf32, accumulate=accumulate)
-    elif accumulate:
-        out += torch.mm(a, b)
-    else:
-        torch.mm(a, b, out=out)
-
-
 class _AroundGates(NamedTuple):
-    """A whole cell as the library's products and a plan for gates only."""
+    """A whole cell as torch's products and a plan for gates only."""
 
     gates: Plan
     split: bool
 
     def forward(self, operands: Any, following: Sequence[Tensor], tape: Tensor | None) -> None:
         input, _, ih, hh = operands[:4]
-        wx = input.new_empty((input.shape[0], ih.shape[0]))
-        wh = torch.empty_like(wx)
-        _multiply(wx, input, ih.t())
-        _multiply(wh, operands[FIRST_STATE].to(hh.dtype), hh.t())
+        h = operands[FIRST_STATE]
+        with torch._C._DisableAutocast():
+            wx, wh = linear(input, ih), linear(h if h.dtype is hh.dtype else h.to(hh.dtype), hh)
         self.gates.forward((wx, wh, None, None, *operands[4:]), following, tape)
 
     def backward(self, operands: Any, tape: Tensor, incoming: Sequence[Tensor | None], gradients: Operands) -> None:
         input, _, ih, hh = operands[:4]
+        h, grad_h = operands[FIRST_STATE], gradients[FIRST_STATE]
         wx = input.new_empty((input.shape[0], ih.shape[0]))
         wh = torch.empty_like(wx) if self.split else wx
         self.gates.backward(operands, tape, incoming, (wx, wh, None, None, *gradients[4:]))
         if gradients[0] is not None:
-            _multiply(gradients[0], wx, ih)
+            torch.mm(wx, ih, out=gradients[0])
         if gradients[2] is not None:
-            _multiply(gradients[2], wx.t(), input)
+            torch.mm(wx.t(), input, out=gradients[2])
         if gradients[3] is not None:
-            _multiply(gradients[3], wh.t(), operands[FIRST_STATE].to(hh.dtype))
-        if (grad_h := gradients[FIRST_STATE]) is not None:
-            _multiply(grad_h, wh, hh, accumulate=True)
+            torch.mm(wh.t(), h if h.dtype is hh.dtype else h.to(hh.dtype), out=gradients[3])
+        if grad_h is not None and h.dtype is hh.dtype:
+            grad_h.addmm_(wh, hh)
+        elif grad_h is not None:
+            grad_h += torch.mm(wh, hh, out=torch.empty_like(h, dtype=hh.dtype))
 
 
 def _plan(problem: Problem, device: torch.device, forced: str | None) -> tuple[str, Plan]:

@@ -139,7 +139,10 @@ class Loaded:
             self._read_context()
             if self._current.value == self._context:
                 status = self._launch()
-            else:  # another device's, or none yet on this thread
+            elif self._current.value is None and torch.cuda.current_device() == self._device:
+                # A new thread, such as autograd's. CUDA's runtime would bind the same context on its first launch.
+                status = _cuda().cuCtxSetCurrent(_context(self._device)) or self._launch()
+            else:
                 with _entered(self._device):
                     status = self._launch()
         if status:

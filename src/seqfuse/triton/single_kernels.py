@@ -34,13 +34,16 @@ def _store_gates(Pointer, tiles, row, unit, inside, hidden):
 
 @triton.jit
 def _product(a_rows, a_inside, a_stride, b_columns, b_inside, b_stride, depth, DEPTH: tl.constexpr):
-    """`a_rows` [M, 1] and `b_columns` [1, N] point to the first of `depth` terms, which lie a stride apart."""
+    """`a_rows` [M, 1] and `b_columns` [1, N] point to the first of `depth` terms, which lie a stride apart.
+
+    Three TF32 products, of the operands' leading and trailing halves, have float32's accuracy.
+    """
     total = tl.zeros((a_rows.shape[0], b_columns.shape[1]), tl.float32)
     for start in range(0, depth, DEPTH):
         k = start + tl.arange(0, DEPTH)
         a = tl.load(a_rows + k[None, :] * a_stride, a_inside & (k[None, :] < depth), 0.0)
         b = tl.load(b_columns + k[:, None] * b_stride, b_inside & (k[:, None] < depth), 0.0)
-        total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
+        total = tl.dot(a, b.to(a.dtype), total, input_precision="tf32x3" if a.dtype == tl.float32 else "tf32")
     return total
 
 

@@ -35,14 +35,14 @@ def stages(problem: Problem) -> tuple[list[Stage], list[Stage]]:
     cell, hidden, h_size = problem.cell, problem.pitch, round_up(problem.state_sizes[0], 8)
     exact = problem.dtype == torch.float32 and not problem.tf32
 
-    def stage(gates: int, units: int, depth: int) -> Stage:
-        fusable = not cell.late
-        return Stage(problem.directions, problem.batch, gates, units, depth, problem.dtype.itemsize, exact, fusable)
+    def stage(gates: int, units: int, depth: int, backward: bool = False) -> Stage:
+        sizes = problem.directions, problem.batch, gates, units, depth, problem.dtype.itemsize
+        return Stage(*sizes, exact, backward, fusable=not cell.late)
 
-    forward, backward = [stage(cell.gates, hidden, h_size)], [stage(1, h_size, cell.gates * hidden)]
+    forward, backward = [stage(cell.gates, hidden, h_size)], [stage(1, h_size, cell.gates * hidden, backward=True)]
     if problem.proj_size:
         forward.append(stage(1, h_size, hidden))
-        backward.append(stage(1, hidden, h_size))
+        backward.append(stage(1, hidden, h_size, backward=True))
     return forward, backward if problem.training else []
 
 
@@ -61,5 +61,5 @@ def plan(problem: Problem, gpu: Gpu | None) -> StepPlan:
     ):
         raise Declined("a projection must make h smaller, and only `weight_hh` may read it")
     forward, backward = ([best(stage, gpu) for stage in own] for own in stages(problem))
-    cost = sum(cost for cost, _ in forward + backward)
+    cost = sum(cost for cost, _ in forward + backward) * (2 if problem.cell.late else 1)
     return StepPlan(problem, tuple(tiling for _, tiling in forward), tuple(tiling for _, tiling in backward), cost)

@@ -163,7 +163,7 @@ def forward(
         await_previous(OVERLAP)
         wh = product_tiles(
             A, W, Sums, geometry, position, row, unit, inside, pitch, steps, batch, reverse,
-            GATES, PARTS, DEPTH, TMA, TF32, OVERLAP,
+            GATES, PARTS, DEPTH, TMA, TF32,
         )  # fmt: skip
     moment = _moment(position, row, steps, batch, reverse, Lengths, Reset)
     gates = Gates + _line(moment[0], steps, row, batch) * (SLOTS + STATES if TRAINING else GATES) * pitch + unit
@@ -178,7 +178,7 @@ def forward(
     if EARLY:
         wh = product_tiles(
             A, W, Sums, geometry, position, row, unit, inside, pitch, steps, batch, reverse,
-            GATES, PARTS, DEPTH, TMA, TF32, OVERLAP,
+            GATES, PARTS, DEPTH, TMA, TF32,
         )  # fmt: skip
 
     wx = _widened(wx, inside)
@@ -217,7 +217,7 @@ def project(
     await_previous(OVERLAP)
     h = product_tiles(
         A, W, Sums, geometry, position, row, unit, inside, _padded(h_size), steps, batch, reverse,
-        1, PARTS, DEPTH, TMA, TF32, OVERLAP,
+        1, PARTS, DEPTH, TMA, TF32,
     )[0]  # fmt: skip
     _hand_on(
         h, State, Operand, Output, Finals, Mask, initial, moment, row, unit, batch, hidden, h_size, 0, KEEP_H, TF32
@@ -269,7 +269,7 @@ def backward(
         await_previous(OVERLAP)
         through = product_tiles(
             A, W, Sums, geometry, source, row, unit, inside, pitch, steps, batch, reverse,
-            1, PARTS, DEPTH, TMA, TF32, OVERLAP,
+            1, PARTS, DEPTH, TMA, TF32,
         )[0]  # fmt: skip
     moment = _moment(position, row, steps, batch, reverse, Lengths, Reset)
     line, live, stored = _line(moment[0], steps, row, batch), moment[1] & inside, inside & _exists(position, row, batch)
@@ -284,7 +284,7 @@ def backward(
     if EARLY:
         through = product_tiles(
             A, W, Sums, geometry, source, row, unit, inside, pitch, steps, batch, reverse,
-            1, PARTS, DEPTH, TMA, TF32, OVERLAP,
+            1, PARTS, DEPTH, TMA, TF32,
         )[0]  # fmt: skip
 
     if Inner is None:
@@ -332,7 +332,7 @@ def unproject(
     await_previous(OVERLAP)
     through = product_tiles(
         A, W, Sums, geometry, position + 1, row, unit, inside, _padded(h_size), steps, batch, reverse,
-        1, PARTS, DEPTH, TMA, TF32, OVERLAP,
+        1, PARTS, DEPTH, TMA, TF32,
     )[0]  # fmt: skip
     through = _dropped(through, Mask, row, unit, batch, h_size)
     grad = _arriving(through, GradFinals[0], GradInitials, moment, row, unit, batch, h_size, 0) + outside

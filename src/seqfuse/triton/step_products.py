@@ -29,7 +29,6 @@ def await_previous(OVERLAP: tl.constexpr):
     """Up to here a kernel may run beside the one before it, so it may read only what the time loop never writes."""
     if OVERLAP:
         gdc_wait()
-    if OVERLAP == 1:
         gdc_launch_dependents()
 
 
@@ -77,7 +76,8 @@ def multiply(
         else:
             a = tl.load(a_rows + start + k, a_inside & (start + k < depth), 0.0)
             w = tl.load(w_rows + start + k, w_inside & (start + k < depth), 0.0)
-        total = tl.dot(a, w.T, total, input_precision="tf32" if TF32 else "ieee")
+        # Three TF32 products, of the operands' leading and trailing halves, have float32's accuracy.
+        total = tl.dot(a, w.T, total, input_precision="tf32" if TF32 or a.dtype != tl.float32 else "tf32x3")
     return total
 
 
@@ -117,7 +117,6 @@ def plus(tiles, others):
 def product_tiles(
     A, W, Sums, geometry, position, row, unit, inside, pitch, steps, batch, reverse,
     GATES: tl.constexpr, PARTS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, TF32: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A tile for each gate: multiplied here, or added up from `Sums[direction, part, sequence, gate, unit]`."""
     direction = tl.program_id(2)
@@ -135,8 +134,6 @@ def product_tiles(
             for part in tl.static_range(1, PARTS):
                 total += tl.load(address + tl.cast(batch, tl.int64) * (part * GATES) * pitch, inside)
             tiles += (total,)
-    if OVERLAP == 2:
-        gdc_launch_dependents()
     return tiles
 
 
@@ -150,25 +147,9 @@ def product(
     direction, part = tl.program_id(2) // parts, tl.program_id(2) % parts
     await_previous(OVERLAP)
     total = multiply(
-        A,
-        W,
-        geometry,
-        position + ahead,
-        direction,
-        part,
-        parts,
-        steps,
-        batch,
-        reverse,
-        1,
-        ROWS,
-        UNITS,
-        DEPTH,
-        TMA,
-        TF32,
-    )
-    if OVERLAP == 2:
-        gdc_launch_dependents()
+        A, W, geometry, position + ahead, direction, part, parts, steps, batch, reverse,
+        1, ROWS, UNITS, DEPTH, TMA, TF32,
+    )  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     unit = tl.program_id(1) * UNITS + tl.arange(0, UNITS)[None, :]
     address = Sums + (tl.program_id(2).to(tl.int64) * batch + row) * sums_pitch * 8 + unit

@@ -49,10 +49,10 @@ class Stages:
         self.sizes = {"steps": steps, "batch": problem.batch, "reverse": reverse}
 
     def _options(self, tiling: Tiling) -> dict[str, Any]:
-        overlap = 0 if INTERPRETED else tiling.overlap
+        overlap = bool(tiling.overlap) and not INTERPRETED
         depth = tiling.depth // self._problem.dtype.itemsize
         options = {"DEPTH": depth, "TMA": tiling.tma, "TF32": rounds_to_tf32(self._problem)}
-        return self.sizes | options | {"OVERLAP": overlap, "launch_pdl": overlap > 0}
+        return self.sizes | options | {"OVERLAP": overlap, "launch_pdl": overlap}
 
     def _factors(self, tiling: Tiling, a: Tensor, w: Tensor, units: int) -> dict[str, Any]:
         eighths = (w.shape[2], w.shape[3], a.stride(2), w.stride(0), w.stride(2))
@@ -100,7 +100,7 @@ class Stages:
         """The element-wise kernel of a stage whose product is not fused."""
         rows, tile_units, warps = tiling.cell
         grid = (ceil_div(self._problem.batch, rows), ceil_div(units, tile_units), len(sums))
-        arguments |= self._options(tiling._replace(depth=0, tma=False, overlap=min(tiling.overlap, 1)))
+        arguments |= self._options(tiling._replace(depth=0, tma=False))
         if "EARLY" in kernel.arg_names:
             arguments["EARLY"] = True
         unused = {"A": None, "W": None, "geometry": None, "PARTS": tiling.parts}
