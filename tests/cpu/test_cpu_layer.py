@@ -76,8 +76,9 @@ def test_16_bits(dtypes, steps):
     ("cell", "proj_size"), [(cells.PEEPHOLE, 0), (GRU, 0), (LSTM, 19), (cells.RESET_FIRST_GRU, 0)], ids=range(4)
 )
 def test_every_way_of_dividing_the_work(cell, proj_size, way, packs, monkeypatch):
-    monkeypatch.setattr(layer, "schedule", lambda *_, **__: Schedule(*way, packs, 1.0))
-    call = random_call(cell, 8, 11, 35, 53, reverse=BOTH, proj_size=proj_size, **EVERYTHING)
+    monkeypatch.setattr(layer, "schedule", lambda *_: Schedule(*way, packs, 1.0))
+    monkeypatch.setattr(layer, "_launch", layer._launch.__wrapped__)
+    call = random_call(cell, 8, 11, 48, 53, reverse=BOTH, proj_size=proj_size, **EVERYTHING)
     check_path("cpu", *call, training=not cell.late)
 
 

@@ -20,7 +20,8 @@ import seqfuse
 from seqfuse.bench.timing import peak_bytes
 from seqfuse.cells import GRU, LSTM, RNN_RELU, trace
 from seqfuse.core.contract import Problem
-from seqfuse.cpu import pool, target
+from seqfuse.cpu import layer, pool, target
+from seqfuse.cpu.language import compiled
 from seqfuse.cpu.schedule import schedule
 from seqfuse.jit import llvm
 from seqfuse.ops.recurrence import recurrence
@@ -100,7 +101,8 @@ from support.stacks import EVERYTHING, check_path, random_call
 from seqfuse.cells import LSTM
 from seqfuse.cpu import layer, schedule
 for way in (4, 4, 1), (4, 2, 2), (4, 1, 2):
-    layer.schedule = lambda *_, **__: schedule.Schedule(*way, 3, 6, True, 1.0)
+    layer._launch.cache_clear()
+    layer.schedule = lambda *_: schedule.Schedule(*way, 3, 6, True, 1.0)
     check_path("cpu", *random_call(LSTM, 6, 5, 20, 70, reverse=(False, True), **EVERYTHING))
 """
     path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
@@ -131,9 +133,11 @@ def test_in_forked_children(threads):
     torch.testing.assert_close(output, expected)
 
 
-def test_new_sizes_compile_nothing():
-    for steps in (1, 9):
-        check_path("cpu", *random_call(GRU, steps, 1))
+@pytest.mark.parametrize("steps", [1, 9], ids=["direct", "packed"])
+def test_new_sizes_compile_nothing(steps):
+    layer._launch.cache_clear()
+    compiled.cache_clear()
+    check_path("cpu", *random_call(GRU, steps, 1))
     with mock.patch.object(llvm, "load", side_effect=AssertionError("compiled")):
         for sizes in [(2, 1), (50, 3), (3, 200), (7, 5, 33, 65)]:
             check_path("cpu", *random_call(GRU, *sizes, **EVERYTHING))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from seqfuse.core.graph import Program
 from seqfuse.cpu.crew import Crew, jobs
-from seqfuse.cpu.language import Value, Variable, loop, vector, when
+from seqfuse.cpu.language import Value, Variable, either, loop, vector, when
 from seqfuse.cpu.memory import Matrix, Pointer, Span
 from seqfuse.cpu.product import Strips, multiply
 from seqfuse.cpu.sweep import (
@@ -25,9 +25,10 @@ from seqfuse.cpu.sweep import (
 
 
 class Job(NamedTuple):
-    """Gradients, but for `vectors`. Null: zero if it comes in, and not wanted if it goes out."""
+    """From `output` to `initial` these are gradients. Null: zero if it comes in, and not wanted if it goes out."""
 
     sweep: Any
+    plain_ih: Any  # is `weight_ih` in torch's layout? Then it is float32, and its rows are whole vectors
     output: Any
     input: Any
     ih: Any  # these four are float32, the job's own, and added to
@@ -90,11 +91,16 @@ class _Backward(Pass):
         self.slots, self.grads = scratch["slot"], scratch["grad h"] + scratch["grad state"]
         self.hidden_slots = [self.slots[cell.hidden_slot(gate)] for gate in range(cell.gates)]
 
-    def _pull(self, out: Matrix, span: Span, grads: list[Matrix], weight: Value, *shape: Value) -> None:
+    def _pull(
+        self, out: Matrix, span: Span, grads: list[Matrix], weight: Value, *shape: Value, plain: bool = False
+    ) -> None:
         """`span` of the gradient of what a weight multiplied, from its gates'. `shape` is rows, columns and depth."""
         (rows, columns, depth), out = shape, out.at(0, span.first)
         for gate, grad in enumerate(grads):
-            b = Strips.of_weights(Pointer(weight) + (gate * padded(columns) + span.first) * depth, depth)
+            if plain:
+                b = Strips.of_rows(Matrix(Pointer(weight), columns).at(gate * depth, span.first))
+            else:
+                b = Strips.of_weights(Pointer(weight) + (gate * padded(columns) + span.first) * depth, depth)
             multiply(self.sweep.multiply, out, out if gate else None, grad, b, (rows, span.size, depth))
 
     def add_output(self, group: Group, step: Step) -> None:
@@ -178,6 +184,7 @@ class _Backward(Pass):
         with when(self.job.input):
             self.crew.wait()  # the gradient replaces the chunk's input, which others may still be reading
             shape = chunk.size(), sweep.input_size, sweep.hidden_size
-            self._pull(grad, self.features, self.slots[: self.cell.gates], sweep.ih, *shape)
+            for plain in either(self.job.plain_ih.differs(0)):
+                self._pull(grad, self.features, self.slots[: self.cell.gates], sweep.ih, *shape, plain=plain)
             for row, position in chunk.rows():
                 self.features.copy(Pointer(self.job.input, self.dtype) + position * sweep.input_size, grad.row(row))

@@ -1,8 +1,8 @@
 """The cpu path of a layer: its planner, and the launcher that turns tensors into jobs."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,9 @@ from seqfuse.core.device import Gpu
 from seqfuse.cpu import backward, forward, packing, pages, pool, product, target
 from seqfuse.cpu.language import compiled
 from seqfuse.cpu.pool import address
-from seqfuse.cpu.schedule import Schedule, schedule
+from seqfuse.cpu.schedule import DIRECT_ROWS, Schedule, schedule
 from seqfuse.cpu.sweep import Form, Sweep, padded, scratch_size
-from seqfuse.cpu.target import Target
+from seqfuse.cpu.target import LINE, Target
 
 _CYCLES_PER_MICROSECOND = 3000
 
@@ -50,6 +50,35 @@ def _prepare(tensor: Tensor | None, layer: Layer) -> None:
         tensor.zero_()
 
 
+class _Launch(NamedTuple):
+    """What can be worked out before a pass sees its tensors."""
+
+    way: Schedule
+    kernel: int
+    tiled: int
+    direct: int  # the other product kernel, where some number of steps would use it
+    sizes: tuple[int, ...]  # the first fields of a `Sweep`
+    bounds: tuple[int, ...]  # between the shares' sequences
+    room: int  # a job's scratch
+
+
+@functools.lru_cache(1024)
+def _launch(problem: Problem, cpu: Target, steps: int, threads: int, is_backward: bool) -> _Launch:
+    way, module = schedule(problem, cpu, steps, threads, is_backward), backward if is_backward else forward
+    form = Form(problem.cell, problem.dtype, problem.state_dtype, problem.proj_size > 0)
+    direct = 0
+    if not is_backward and (problem.batch <= DIRECT_ROWS or not way.packs):
+        # The number of steps picks one of these, and a new number must never have to compile.
+        direct = compiled(product.direct, cpu, dtypes=(torch.float32, problem.dtype))
+        compiled(packing.kernel, cpu, dtype=problem.dtype, backward=False)
+    widths = problem.input_size, problem.hidden_size, problem.state_sizes[0], problem.output_size, problem.pitch
+    sizes = steps, problem.batch, *widths, way.group, way.chunk
+    bounds = 0, *accumulate(len(range(share, problem.batch, way.shares)) for share in range(way.shares))
+    room = scratch_size(module.layout(form, Sweep(*sizes)), way.crew)
+    kernels = compiled(module.kernel, cpu, form=form), compiled(product.tiled, cpu)
+    return _Launch(way, *kernels, direct, sizes, bounds, room)
+
+
 class CpuPlan(NamedTuple):
     problem: Problem
     cpu: Target
@@ -59,69 +88,74 @@ class CpuPlan(NamedTuple):
         passes = (False, True) if self.problem.training else (False,)
         return sum(schedule(self.problem, self.cpu, 1, 1, back).cycles for back in passes) / _CYCLES_PER_MICROSECOND
 
-    @property
-    def _form(self) -> Form:
-        return Form(self.problem.cell, self.problem.dtype, self.problem.state_dtype, self.problem.proj_size > 0)
-
     def _matrices(self, layer: Layer, input: bool = True) -> list[tuple[Tensor | None, int]]:
         """Each direction's ih, then each one's hh, then hr, with their numbers of gates."""
         gates, weights = self.problem.cell.gates, layer.weights
         ih = [(own.ih if input else None, gates) for own in weights]
         return ih + [(own.hh, gates) for own in weights] + [(own.hr, 1) for own in weights]
 
-    def _sweeps(
-        self, module: ModuleType, layer: Layer, way: Schedule, multiply: int, weights: list[int], alive: list[Any]
+    def _starts(
+        self, layer: Layer, launch: _Launch, multiply: int, weights: list[int], alive: list[Any]
     ) -> Iterator[tuple[int, int, Sweep]]:
         """Each job's direction, share and sweep. They point into tensors that are added to `alive`."""
-        problem, order = self.problem, None
-        bounds = [0, *accumulate(len(range(share, problem.batch, way.shares)) for share in range(way.shares))]
+        directions, shares, order = len(layer.weights), launch.way.shares, None
         if layer.lengths is not None:  # dealt out like cards, so that every job has long and short ones
             ranked = layer.lengths.argsort(descending=True, stable=True)
-            order = torch.cat([ranked[share :: way.shares] for share in range(way.shares)])
-        sizes = problem.input_size, problem.hidden_size, problem.state_sizes[0], problem.output_size, problem.pitch
-        room, scratch = 0, None
-        for direction, reverse in enumerate(problem.reverse):
-            for share in range(way.shares):
-                sweep = Sweep(
-                    *(layer.input.shape[0], problem.batch, *sizes, reverse),
-                    *(bounds[share], bounds[share + 1], way.group, way.chunk),
-                    *(address(order), address(layer.lengths), address(layer.reset)),
-                    _entry(layer.recurrent_mask, direction),
-                    *(address(layer.input), _entry(layer.tape, direction), 0),
-                    *(multiply, *weights[direction :: problem.directions]),
-                )
-                if scratch is None:
-                    room = scratch_size(module.layout(self._form, sweep), way.crew)
-                    scratch = pages.floats(problem.directions * way.shares * room)
-                    alive += order, scratch
-                own = address(scratch, (direction * way.shares + share) * room)
-                yield direction, share, sweep._replace(scratch=own)
+            order = torch.cat([ranked[share::shares] for share in range(shares)])
+        scratch = pages.floats(directions * shares * launch.room)
+        alive += order, scratch
+        common = *launch.sizes, multiply, *map(address, (layer.input, layer.lengths, layer.reset, order))
+        for direction, reverse in enumerate(self.problem.reverse):
+            own = reverse, _entry(layer.recurrent_mask, direction), _entry(layer.tape, direction)
+            for share in range(shares):
+                job = *launch.bounds[share : share + 2], address(scratch, (direction * shares + share) * launch.room)
+                yield direction, share, Sweep(*common, *job, *own, *weights[direction::directions])
 
-    def forward(self, layer: Layer) -> None:
+    def forward_jobs(self, layer: Layer, threads: int, alive: list[Any]) -> tuple[int, list[Any], Schedule]:
+        """The kernel, its jobs, and how they are to run. They point into tensors that are added to `alive`."""
         problem, cpu, matrices = self.problem, self.cpu, self._matrices(layer)
-        way, states = schedule(problem, cpu, layer.input.shape[0], pool.available()), problem.cell.states
+        launch = _launch(problem, cpu, layer.input.shape[0], threads, False)
+        way, states = launch.way, problem.cell.states
         if way.packs or packing.is_constant(layer.weights[0].hh):
-            weights, alive = packing.pack(matrices, cpu, way.threads, way.readers)
-            multiply, weight_layout = compiled(product.tiled, cpu), (padded(problem.hidden_size), 4)
+            weights, memory = packing.pack(matrices, cpu, way.threads, way.readers)
+            alive += memory
+            multiply, weight_layout = launch.tiled, (padded(problem.hidden_size), 4)
         else:
-            weights, alive = [address(matrix) for matrix, _ in matrices], []
-            multiply = compiled(product.direct, cpu, dtypes=(torch.float32, problem.dtype))
-            weight_layout = problem.hidden_size, problem.dtype.itemsize
-        _prepare(layer.output, layer)
-        pages.advise(layer.tape)
+            weights = [address(matrix) for matrix, _ in matrices]
+            multiply, weight_layout = launch.direct, (problem.hidden_size, problem.dtype.itemsize)
         jobs = []
-        for direction, _, sweep in self._sweeps(forward, layer, way, multiply, weights, alive):
+        for direction, _, sweep in self._starts(layer, launch, multiply, weights, alive):
             own, output = layer.weights[direction], address(layer.output, direction * sweep.h_size)
             ends = _states(layer.initial, states, direction), _states(layer.final, states, direction)
             constants = *weight_layout, address(own.bias_ih), address(own.bias_hh)
             jobs.append(forward.Job(sweep, *constants, output, *ends, tuple(map(address, own.vectors))))
-        pool.run(compiled(forward.kernel, cpu, form=self._form), jobs, way.threads, way.crew)
+        return launch.kernel, jobs, way
+
+    def forward(self, layer: Layer) -> None:
+        alive: list[Any] = []
+        kernel, jobs, way = self.forward_jobs(layer, pool.available(), alive)
+        _prepare(layer.output, layer)
+        pages.advise(layer.tape)
+        pool.run(kernel, jobs, way.threads, way.crew)
+
+    @property
+    def _form(self) -> Form:
+        return Form(self.problem.cell, self.problem.dtype, self.problem.state_dtype, self.problem.proj_size > 0)
+
+    def _sweeps(self, _: Any, layer: Layer, way: Schedule, *rest: Any) -> Iterator[tuple[int, int, Sweep]]:
+        launch = _launch(self.problem, self.cpu, layer.input.shape[0], pool.available(), False)
+        assert launch.way == way
+        return self._starts(layer, launch, *rest)
 
     def backward(self, layer: Layer, gradients: Gradients) -> None:
         problem, cpu, cell = self.problem, self.cpu, self.problem.cell
-        way = schedule(problem, cpu, layer.input.shape[0], pool.available(), backward=True)
-        matrices = self._matrices(layer, input=gradients.input is not None)
+        launch = _launch(problem, cpu, layer.input.shape[0], pool.available(), True)
+        way = launch.way
+        plain_ih = not way.packs and problem.dtype == torch.float32 and problem.input_size % LINE == 0
+        matrices = self._matrices(layer, input=gradients.input is not None and not plain_ih)
         weights, alive = packing.pack(matrices, cpu, way.threads, way.readers, backward=True)
+        if plain_ih:
+            weights[: problem.directions] = [address(own.ih) for own in layer.weights]
         totals = [_Totals(problem, wanted, way.shares) for wanted in gradients.weights]
         # Directions run at once, so each needs its own gradient of the input.
         inputs = [gradients.input]
@@ -129,12 +163,12 @@ class CpuPlan(NamedTuple):
         for input in inputs:
             _prepare(input, layer)
         jobs = []
-        for direction, share, sweep in self._sweeps(backward, layer, way, compiled(product.tiled, cpu), weights, alive):
+        for direction, share, sweep in self._starts(layer, launch, launch.tiled, weights, alive):
             flows = address(gradients.output, direction * sweep.h_size), address(inputs[direction])
             ends = _states(gradients.final, cell.states, direction), _states(gradients.initial, cell.states, direction)
             own, vectors = totals[direction].of_share(share), layer.weights[direction].vectors
-            jobs.append(backward.Job(sweep, *flows, *own, *ends, tuple(map(address, vectors))))
-        pool.run(compiled(backward.kernel, cpu, form=self._form), jobs, way.threads, way.crew)
+            jobs.append(backward.Job(sweep, plain_ih, *flows, *own, *ends, tuple(map(address, vectors))))
+        pool.run(launch.kernel, jobs, way.threads, way.crew)
         for total in totals:
             total.deliver()
         for other in inputs[1:]:

@@ -5,12 +5,12 @@ backward pass, which multiplies by the transpose, [gates, strips of width, units
 no result.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from seqfuse.core.contract import round_up
 from seqfuse.cpu import pages, pool, target
@@ -19,7 +19,7 @@ from seqfuse.cpu.language import Value, at_most, compiled, current, either, loop
 from seqfuse.cpu.memory import Matrix, Pointer
 from seqfuse.cpu.target import LINE, Target
 
-_constants = WeakIdKeyDictionary()
+_constants: dict[int, dict[tuple[int, int], Tensor]] = {}  # by the weight's id, and then by gates and lanes
 
 
 class Job(NamedTuple):
@@ -59,12 +59,12 @@ def kernel(arguments: Value, *, dtype: torch.dtype, backward: bool) -> None:
 
 
 def is_constant(weight: Tensor) -> bool:
-    return bool(_constants) and weight in _constants
+    return id(weight) in _constants
 
 
 class Packed(NamedTuple):
     addresses: list[int]
-    memory: list[Tensor]  # what keeps them valid
+    memory: list[Tensor]  # keeps them valid, as a constant weight does its own
 
 
 def pack(
@@ -75,9 +75,8 @@ def pack(
     for index, (weight, gates) in enumerate(weights):
         if weight is None:
             continue
-        if not backward and is_constant(weight) and (kept := _constants[weight].get((gates, cpu.lanes))) is not None:
+        if not backward and (kept := _constants.get(id(weight), {}).get((gates, cpu.lanes))) is not None:
             addresses[index] = kept.data_ptr()
-            memory.append(kept)
             continue
         dtype, units, width = weight.dtype, weight.shape[0] // gates, weight.shape[1]
         waiting[index] = Job(weight.data_ptr(), size, gates, units, width)
@@ -97,4 +96,7 @@ def pack_once(weight: Tensor, gates: int) -> None:
         raise ValueError(f"expected a contiguous CPU matrix of {gates} gates, got {weight.shape} on {weight.device}")
     cpu = target.host()
     if weight.numel() and not target.objection(cpu, weight.dtype):
-        _constants[weight] = {(gates, cpu.lanes): pack([(weight, gates)], cpu, 1, 1).memory[0]}
+        forms = _constants.setdefault(id(weight), {})
+        if (gates, cpu.lanes) not in forms:
+            (forms[gates, cpu.lanes],) = pack([(weight, gates)], cpu, 1, 1).memory
+            weakref.finalize(weight, _constants.pop, id(weight), None)

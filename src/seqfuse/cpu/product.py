@@ -115,8 +115,8 @@ def _moved(start: Matrix, row: Integer, column: Integer) -> Matrix:
 
 
 @subroutine
-def _tile(upcoming: Value, *words: Value, rows: int, vectors: int) -> None:
-    """While it works, it fetches half of the `upcoming` part of `b`: the first tile to need that would else stall."""
+def _tile(upcoming: Value, gap: Value, *words: Value, rows: int, vectors: int) -> None:
+    """While it works it fetches the strips at `upcoming` and `gap` further on, so that no later tile stalls."""
     out, start, a, a_step, b, _, columns, depth = _Product.of(words)
     chains = max(_CHAINS // (rows * vectors), 1)
     sums = [[[Variable(vector(0.0)) for _ in range(chains)] for _ in range(vectors)] for _ in range(rows)]
@@ -133,8 +133,8 @@ def _tile(upcoming: Value, *words: Value, rows: int, vectors: int) -> None:
         for chain in range(chains):
             add(k + chain, chain)
         if rows > TILE_ROWS // 2:  # a lower tile has no loads to spare
-            for index in range(0, vectors - 1, 2):
-                (Pointer(upcoming) + index * b.strip + k * b.step).prefetch()
+            for index in range(vectors // 2):
+                (Pointer(upcoming) + gap * index + k * b.step).prefetch()
     if chains > 1:
         for k in loop(whole, depth):
             add(k, 0)
@@ -150,6 +150,7 @@ def tiled(arguments: Value) -> None:
     tiles = pieces(rows, TILE_ROWS)
     low, tall = rows // at_least(tiles, 1), rows % at_least(tiles, 1)
     run, column = pieces(depth, pieces(depth, _DEPTH)), Variable(0)
+    gap = where(tiles < wide, 2 * b.strip, 0)  # with a tile for each strip, memory need not hurry
     for _ in while_(lambda: column.value < columns):
         n = column.value
         is_wide = columns - n >= wide * lanes
@@ -162,17 +163,13 @@ def tiled(arguments: Value) -> None:
             added = Matrix(base, where(k > 0, out.stride, start.stride))
             for tile in loop(tiles):
                 row, height = tile * low + at_most(tile, tall), where(tile < tall, low + 1, low)
+                ahead = upcoming + tile % wide * b.strip
                 matrices = out.at(row, n), _moved(added, row, n), a.at(row, k * a_step)
                 words = _Product(*matrices, a_step, panel, height, columns - n, at_most(depth - k, run)).words()
                 for count in range(TILE_ROWS, 0, -1):
                     with when(height.equals(count)):
                         for full in either(is_wide):
-                            _tile(
-                                (upcoming + (tile & 1) * b.strip).address,
-                                *words,
-                                rows=count,
-                                vectors=wide if full else 1,
-                            )
+                            _tile(ahead.address, gap, *words, rows=count, vectors=wide if full else 1)
         column.value += where(is_wide, wide * lanes, lanes)
 
 

@@ -17,8 +17,9 @@ _STRAGGLING = 1.05  # a factor: at every step, a crew waits for its slowest memb
 
 _GROUP = 48  # more sequences would use the weights no better, and only push them out of the cache
 _CHUNK = 96  # rows; twice that backward, where each chunk also reads and writes the weights' gradients
-_SPARE = 1 << 22  # numbers that further copies of the gradients may take, however small the tape
-_DIRECT_ROWS = 8  # up to here, packing would cost more than it saves
+_SPARE = 1 << 18  # numbers that further copies of the gradients may take, however small the tape
+# Up to this many steps x sequences, packing would cost more than it saves: any weight, and `weight_ih` backward.
+DIRECT_ROWS, _BACKWARD_DIRECT_ROWS = 8, 256
 
 
 class Schedule(NamedTuple):
@@ -27,7 +28,7 @@ class Schedule(NamedTuple):
     shares: int  # jobs for each direction, by sequences
     group: int
     chunk: int
-    packs: bool
+    packs: bool  # backward, this speaks of `weight_ih` alone
     cycles: float
 
     @property
@@ -67,7 +68,7 @@ def _divide(problem: Problem, cpu: Target, steps: int, threads: int, crew: int, 
     # A chunk should stay in the cache, unless the weights that each one has to fetch cost more still.
     wanted = _CHUNK * (4 if 4 * weights > 8 * cpu.cache else 2 if backward else 1)
     chunk = min(max(wanted // group, 1), steps) * group
-    packs = backward or steps * problem.batch > _DIRECT_ROWS
+    packs = steps * problem.batch > (_BACKWARD_DIRECT_ROWS if backward else DIRECT_ROWS)
     return Schedule(threads, crew, shares, group, chunk, packs, cycles + _WAKING * (threads > 1))
 
 

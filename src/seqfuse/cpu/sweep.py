@@ -29,22 +29,22 @@ class Sweep(NamedTuple):
     h_size: Any
     output_size: Any
     pitch: Any
-    reverse: Any
-    first: Any  # the job's sequences, as positions in `order`
-    last: Any
     group: Any  # sequences in a group, at most
     chunk: Any  # rows in a chunk, at most; never less than `group`
-    order: Any  # int64 [B]; null without lengths
-    lengths: Any
-    reset: Any
-    mask: Any  # of this direction, as all that follows
-    input: Any
-    tape: Any
-    scratch: Any
-    multiply: Any  # the product kernel that suits the weights' layout
-    ih: Any
-    hh: Any
-    hr: Any
+    multiply: Any = 0  # the product kernel that suits the weights' layout
+    input: Any = 0
+    lengths: Any = 0
+    reset: Any = 0
+    order: Any = 0  # int64 [B]; null without lengths
+    first: Any = 0  # the job's sequences, as positions in `order`
+    last: Any = 0
+    scratch: Any = 0
+    reverse: Any = 0  # of the job's direction, as all that follows
+    mask: Any = 0
+    tape: Any = 0
+    ih: Any = 0
+    hh: Any = 0
+    hr: Any = 0
 
 
 class Buffer(NamedTuple):
