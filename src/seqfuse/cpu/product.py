@@ -29,7 +29,7 @@ from seqfuse.cpu.language import (
     while_,
 )
 from seqfuse.cpu.memory import Matrix, Pointer
-from seqfuse.cpu.target import TILE_ROWS
+from seqfuse.cpu.target import LINE, TILE_ROWS
 
 _WORDS = 13
 _DEPTH = 256  # summed in one go: a longer run would lose digits, and its part of `b` would leave the cache
@@ -128,6 +128,10 @@ def _tile(upcoming: Value, gap: Value, *words: Value, rows: int, vectors: int) -
             for weight, totals in zip(weights, sums[row]):
                 totals[chain].value = fma(factor, weight, totals[chain].value)
 
+    if rows > TILE_ROWS // 2:  # a gradient or a long chunk is far away, and `_finish` would wait for it
+        for row in range(rows):
+            for column in range(0, vectors * current.target.lanes + 1, LINE):
+                (out.row(row) + column).prefetch()
     whole = depth - depth % chains
     for k in loop(0, whole, chains):
         for chain in range(chains):
