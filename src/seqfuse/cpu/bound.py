@@ -10,12 +10,9 @@ from typing import Any
 import torch
 
 from seqfuse.core.contract import Layer, Weights
-from seqfuse.cpu import forward, packing, pool, product
-from seqfuse.cpu.language import compiled
+from seqfuse.cpu import pool
+from seqfuse.cpu.forward import Job
 from seqfuse.cpu.layer import CpuPlan
-from seqfuse.cpu.pool import address
-from seqfuse.cpu.schedule import schedule
-from seqfuse.cpu.sweep import padded
 
 
 class _Argument(int):
@@ -30,29 +27,35 @@ class _Argument(int):
         return word
 
 
+def _with_arguments(job: Job) -> Job:
+    ends = [_Argument.of(which, offset) for which, offset in enumerate(job.initial + job.final, 3)]
+    return job._replace(
+        sweep=job.sweep._replace(steps=_Argument.of(0), input=_Argument.of(1, job.sweep.input)),
+        output=_Argument.of(2, job.output),
+        initial=tuple(ends[: len(job.initial)]),
+        final=tuple(ends[len(job.initial) :]),
+    )
+
+
 class Bound:
     """Inference without lengths, tuned for about `steps` steps. It owns its scratch, so threads must not share it."""
 
     def __init__(self, plan: CpuPlan, weights: tuple[Weights, ...], steps: int, threads: int) -> None:
-        problem, cpu, states = plan.problem, plan.cpu, plan.problem.cell.states
-        input = torch.empty((steps, problem.batch, problem.input_size), dtype=problem.dtype, device="meta")
-        layer = Layer(input, weights, None, None, None, None, None, None, None, ())
-        self._way = way = schedule(problem, cpu, steps, threads)
-        packed, alive = packing.pack(plan._matrices(layer), cpu, way.threads, way.readers)
-        words: list[Any] = []
-        for direction, _, sweep in plan._sweeps(forward, layer, way, compiled(product.tiled, cpu), packed, alive):
-            own, row = weights[direction], direction * problem.batch * problem.state_dtype.itemsize
-            ends = [_Argument.of(3 + k, row * size) for k, size in enumerate(problem.state_sizes * 2)]
-            job = forward.Job(
-                sweep._replace(steps=_Argument.of(0), input=_Argument.of(1)),
-                *(padded(problem.hidden_size), 4, address(own.bias_ih), address(own.bias_hh)),
-                _Argument.of(2, direction * sweep.h_size * problem.dtype.itemsize),
-                *(tuple(ends[:states]), tuple(ends[states:]), tuple(map(address, own.vectors))),
-            )
-            words += pool.words(job)
-        self._words, self._alive, self._jobs = words, (weights, alive), problem.directions * way.shares
-        self._holes = [(place, word.which, int(word)) for place, word in enumerate(words) if type(word) is _Argument]
-        self._kernel = compiled(forward.kernel, cpu, form=plan._form)
+        problem, alive = plan.problem, list[Any](weights)
+
+        def nowhere(*shape: int, dtype: torch.dtype = problem.dtype) -> torch.Tensor:
+            """It lies at address 0, so the jobs get offsets into it."""
+            return torch.empty(shape, dtype=dtype, device="meta")
+
+        input, output = (nowhere(steps, problem.batch, size) for size in (problem.input_size, problem.output_size))
+        state = tuple(
+            nowhere(problem.directions, problem.batch, n, dtype=problem.state_dtype) for n in problem.state_sizes
+        )
+        layer = Layer(input, weights, state, None, None, None, None, None, output, state)
+        self._kernel, jobs, self._way = plan.forward_jobs(layer, threads, alive)
+        self._words = [word for job in jobs for word in pool.words(_with_arguments(job))]
+        self._holes = [(at, word.which, int(word)) for at, word in enumerate(self._words) if type(word) is _Argument]
+        self._alive, self._jobs = alive, len(jobs)
 
     def __call__(self, steps: int, addresses: Sequence[int]) -> None:
         """The addresses of the input, the output, each initial state and each final one."""
