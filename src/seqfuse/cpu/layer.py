@@ -94,7 +94,7 @@ class CpuPlan(NamedTuple):
         ih = [(own.ih if input else None, gates) for own in weights]
         return ih + [(own.hh, gates) for own in weights] + [(own.hr, 1) for own in weights]
 
-    def _starts(
+    def _sweeps(
         self, layer: Layer, launch: _Launch, multiply: int, weights: list[int], alive: list[Any]
     ) -> Iterator[tuple[int, int, Sweep]]:
         """Each job's direction, share and sweep. They point into tensors that are added to `alive`."""
@@ -124,7 +124,7 @@ class CpuPlan(NamedTuple):
             weights = [address(matrix) for matrix, _ in matrices]
             multiply, weight_layout = launch.direct, (problem.hidden_size, problem.dtype.itemsize)
         jobs = []
-        for direction, _, sweep in self._starts(layer, launch, multiply, weights, alive):
+        for direction, _, sweep in self._sweeps(layer, launch, multiply, weights, alive):
             own, output = layer.weights[direction], address(layer.output, direction * sweep.h_size)
             ends = _states(layer.initial, states, direction), _states(layer.final, states, direction)
             constants = *weight_layout, address(own.bias_ih), address(own.bias_hh)
@@ -137,15 +137,6 @@ class CpuPlan(NamedTuple):
         _prepare(layer.output, layer)
         pages.advise(layer.tape)
         pool.run(kernel, jobs, way.threads, way.crew)
-
-    @property
-    def _form(self) -> Form:
-        return Form(self.problem.cell, self.problem.dtype, self.problem.state_dtype, self.problem.proj_size > 0)
-
-    def _sweeps(self, _: Any, layer: Layer, way: Schedule, *rest: Any) -> Iterator[tuple[int, int, Sweep]]:
-        launch = _launch(self.problem, self.cpu, layer.input.shape[0], pool.available(), False)
-        assert launch.way == way
-        return self._starts(layer, launch, *rest)
 
     def backward(self, layer: Layer, gradients: Gradients) -> None:
         problem, cpu, cell = self.problem, self.cpu, self.problem.cell
@@ -163,7 +154,7 @@ class CpuPlan(NamedTuple):
         for input in inputs:
             _prepare(input, layer)
         jobs = []
-        for direction, share, sweep in self._starts(layer, launch, launch.tiled, weights, alive):
+        for direction, share, sweep in self._sweeps(layer, launch, launch.tiled, weights, alive):
             flows = address(gradients.output, direction * sweep.h_size), address(inputs[direction])
             ends = _states(gradients.final, cell.states, direction), _states(gradients.initial, cell.states, direction)
             own, vectors = totals[direction].of_share(share), layer.weights[direction].vectors
