@@ -109,7 +109,7 @@ class CpuPlan(NamedTuple):
             own = reverse, _entry(layer.recurrent_mask, direction), _entry(layer.tape, direction)
             for share in range(shares):
                 job = *launch.bounds[share : share + 2], address(scratch, (direction * shares + share) * launch.room)
-                yield direction, share, Sweep(*common, *job, *own, *weights[direction::directions])
+                yield direction, share, Sweep._make((*common, *job, *own, *weights[direction::directions]))
 
     def forward_jobs(self, layer: Layer, threads: int, alive: list[Any]) -> tuple[int, list[Any], Schedule]:
         """The kernel, its jobs, and how they are to run. They point into tensors that are added to `alive`."""
