@@ -86,6 +86,8 @@ def _backward(program: Program, forms: Mapping[str, str]) -> Iterator[str]:
     yield from (f"{_type(node)} {printer.names[node]};" for node in early)
     yield f"INLINE void recall({_INPUTS}) {{"
     yield from (f"  {printer.assignment(node)}" for node in early)
+    handed_over = {arg for node in late for arg in node.args if arg.args and not arg.is_boolean}
+    yield from (f"  settle({printer.names[node]});" for node in early if node in handed_over)
     yield "}"
     yield "INLINE void apply(const float* grad, float* of_slot, float* of_state, float* of_vector) const {"
     yield from printer.body(list(late), "of_")

@@ -128,10 +128,10 @@ class Tiling:
 
     @property
     def channel_bytes(self) -> int:
-        """The size of `Channel` in kernels/channels.cuh."""
+        """The size of one tile's slots in kernels/channels.cuh."""
         mailed = self.slices > 1 or self.work.layers > 1
         mail = self.blocks * self.slices * self.work.received * self.team_threads * 8 if mailed else 128
-        return (self.lead if self.work.layers > 1 else 2) * (self._tile_bytes + mail) + 128
+        return (self.lead if self.work.layers > 1 else 2) * (self._tile_bytes + mail + 128)
 
     @property
     def shared_bytes(self) -> int:
@@ -142,22 +142,22 @@ class Tiling:
         overflow = (self.fragments - self.held) * self.product_threads * 16
         partials = self.teams * (self.depth_warps * 32 * (2 * round_up(self.row_warps * self.strips * 8, 16) + 20) + 8)
         packer = work.sent * (seats + 4) * pair if work.sent > 1 else 0
-        carried = self.tiles * self.team_threads * (8 * (cell.states + work.masked) + 4)
+        carried = (self.tiles if self.tiles > self.teams else 1) * self.team_threads * (8 * (cell.states + work.masked) + 4)
         fetched = cell.slots + cell.states + 1 if work.backward else cell.gates
         ring = self.ahead * seats * (fetched * pair + 4 * (work.resets + 2 * work.dropout))
-        return inboxes + overflow + partials + packer + carried + ring + 384
+        return inboxes + overflow + partials + packer + carried + ring + 512
 
     def _product_registers(self) -> int:
         """What a thread that multiplies needs besides its weights."""
-        sums = 4 * max(self.strips, 4)
+        sums = 16 if self.strips % 4 == 0 else 4 * max(self.strips, 4)
         scales = self.chunks + 8 if self.work.scaled else 0
-        return 4 * self.chunks * (1 + self.early) + sums + scales + (28 if self.clustered else 40)
+        return 4 * self.chunks * (1 + self.early) + sums + scales + (24 if self.clustered or self.packets // self.slices % (4 * self.depth_warps) == 0 else 24 + 2 * self.chunks)
 
     def _cell_registers(self) -> int:
         work, cell = self.work, self.work.cell
         values = cell.slots + cell.states + cell.vectors
         mail = 2 * self.slices * work.received * ((self.slices > 1) + (work.layers > 1))
-        return round_up(40 + (8 if work.backward else 5) * values + mail, 8)
+        return round_up(32 + (8 if work.backward else 5) * values + mail, 8)
 
     def fitted(self, gpu: Gpu) -> "Tiling | None":
         """This tiling with as many weights in registers as there is room for, or None if it does not fit the GPU."""

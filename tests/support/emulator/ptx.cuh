@@ -56,6 +56,13 @@ inline u32 multiply_halves(u32 a, u32 b) {
   return pack_half({x[0] * y[0], x[1] * y[1]});
 }
 
+inline u32 dot_bytes(u32 a, u32 b, u32 sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
+  return sum;
+}
+
+inline u32 odd_bytes(u32 a, u32 b) { return (a >> 8 & 255) | a >> 24 << 8 | (b >> 8 & 255) << 16 | b >> 24 << 24; }
+
 inline float approximate_tanh(float x) { return std::tanh(x); }
 inline float approximate_exp2(float x) { return std::exp2(x); }
 inline float approximate_reciprocal(float x) { return 1 / x; }
@@ -105,7 +112,7 @@ T* twin(int block, T* place) {
   return reinterpret_cast<T*>(reinterpret_cast<char*>(self->block->cluster[block].shared.data()) + offset);
 }
 
-inline void send_to(int block, Words* place, Words x, Barrier* barrier) {
+inline void send_to(u32 block, Words* place, Words x, Barrier* barrier) {
   *twin(block, place) = x;
   twin(block, barrier)->count_bytes(-16);
 }
@@ -127,7 +134,13 @@ void wait_for_copies() {
 }
 
 template <class T>
-T peek(const T* place) { return *static_cast<const T*>(place); }
+void peek(T& x, const T* place) { x = *place; }
 
-template <class T, class Value>
-void post(T* place, Value x) { *place = x, ++events; }
+template <class T>
+void post(T* place, T x) { *place = x, ++events; }
+
+template <class T>
+void settle(T&) {}
+
+template <class T>
+T* global_pointer(u64 address) { return reinterpret_cast<T*>(address); }

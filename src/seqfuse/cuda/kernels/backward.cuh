@@ -6,74 +6,72 @@
 
 template <class Link>
 INLINE void run_cells(const Arguments& args, const Sweep& sweep, const Seat& seat, TeamMemory& memory, Link link) {
-  const int steps = args.steps, tiles = args.tiles;
-  Carried& carried = memory.carried;
-  Prefetcher inputs(args, sweep, seat, memory.ring, link.fed());
+  const Strands strands(args, sweep, seat);
   const Vectors vectors(sweep, seat);
+  const Rows<Real> gate_gradients(sweep.gate_gradients + seat.unit, GRADIENT_ROWS * PITCH * sizeof(Real));
+  Prefetcher inputs(strands, memory.ring, link.fed());
+  Shelf shelf(memory.shelf, seat);
   Pair totals[SLOTS + VECTORS] = {};
 
-  for (int tile = seat.team; tile < tiles; tile += TEAMS) {
-    const Strand strand(args, sweep, seat, tile);
-    carried.length[tile][seat.index] = strand.read_length();
-    if constexpr (MASKED) carried.mask[tile][seat.index] = strand.read_mask();
-    UNROLLED(k, STATES) carried.state[tile][k][seat.index] = strand.read_first(k, 0.0f);
+  for (u32 tile = seat.team; tile < args.tiles; tile += TEAMS) {
+    Carried own;
+    own.length = strands.read_length(tile);
+    UNROLLED(k, STATES) own.state(k) = strands.read_first(tile, k, 0.0f);
+    shelf.start(strands, tile, own);
   }
 
-  // The gradient of the state that enters a turn: what the thread carries, and what flows back through weight_hh.
-  const auto incoming = [&](Turn turn, bool restarts, Pair (&grad)[STATES]) {
-    UNROLLED(k, STATES) grad[k] = carried.state[turn.tile][k][seat.index];
+  // Completes the gradient that a thread carries into a turn with what flows back through weight_hh.
+  const auto complete = [&](Turn turn, bool restarts, Carried& own) {
     if (turn.step > 0) {
-      Pair through[1], mask = both(1.0f);
-      if constexpr (MASKED) mask = carried.mask[turn.tile][seat.index];
+      Pair through[1];
       link.receive({turn.step - 1, turn.tile}, through);
-      grad[0] = grad[0] + (MASKED ? through[0] * mask : through[0]);
+      own.state(0) = own.state(0) + own.masked(through[0]);
     }
-    if (restarts) UNROLLED(k, STATES) grad[k] = {};
+    if (restarts) UNROLLED(k, STATES) own.state(k) = {};
   };
 
-  for (Turn turn = {0, seat.team}; turn.step < steps; turn = turn.next(seat.team, TEAMS, tiles)) {
+  for (Turn turn = {0, seat.team}; turn.step < args.steps; turn = strands.after(turn)) {
     // The cell is run again from the tape while the product is under way.
-    const Strand strand(args, sweep, seat, turn.tile);
-    const int t = strand.time(turn.step), length = carried.length[turn.tile][seat.index];
-    const Flags running = strand.units_if(t < length);
-    const Fetched tape = inputs.take(strand, t, length);
+    Carried own = shelf.get(turn.tile);
+    const Flags running = strands.units_if(strands.time(turn) < own.length);
+    const Fetched tape = inputs.take(turn, own.length);
+    Pair from_above[1] = {tape.values[TAPE_ROWS]};
+    link.begin(turn, from_above);
+    settle(from_above[0] = from_above[0] * tape.dropout);
+    link.look_ahead(strands.after(turn));
     CellBackward cells[2];
     UNROLLED(i, 2) cells[i].recall(OneUnit<SLOTS>(tape.values, i), OneUnit<STATES>(tape.values + SLOTS, i), vectors.of_unit(i));
-    Pair from_above[1] = {sweep.output ? tape.values[TAPE_ROWS] : Pair{}};
-    if (link.fed()) link.take_feed(turn, from_above);
 
-    Pair grad[STATES], result[SLOTS + VECTORS], earlier[STATES];
-    incoming(turn, tape.restarts, grad);
+    Pair result[SLOTS + VECTORS], of_wx[GATES], of_wh[GATES];
+    complete(turn, tape.restarts, own);
     UNROLLED(i, 2) {
-      OneUnit<STATES> whole(grad, i);
-      whole.values[0] += DROPOUT ? from_above[0][i] * tape.dropout[i] : from_above[0][i];
+      OneUnit<STATES> grad(own.values.values, i);
+      grad.values[0] += from_above[0][i];
       float of_inputs[SLOTS + VECTORS], of_state[STATES];
-      cells[i].apply(whole, of_inputs, of_state, of_inputs + SLOTS);
+      cells[i].apply(grad, of_inputs, of_state, of_inputs + SLOTS);
       UNROLLED(j, SLOTS + VECTORS) result[j][i] = running[i] ? of_inputs[j] : 0.0f;
-      UNROLLED(k, STATES) earlier[k][i] = running[i] ? of_state[k] : grad[k][i];
+      UNROLLED(k, STATES) own.state(k)[i] = running[i] ? of_state[k] : own.state(k)[i];
     }
-    Pair of_wx[GATES], of_wh[GATES];
     UNROLLED(g, GATES) of_wx[g] = result[g], of_wh[g] = result[hidden_slot(g)];
     link.publish(turn, of_wh);
-    if (link.feeds()) link.pass_on(turn, of_wx);
 
-    UNROLLED(k, STATES) carried.state[turn.tile][k][seat.index] = earlier[k];
+    link.pass_on(turn, of_wx);
+    shelf.update(turn.tile, own);
     UNROLLED(j, SLOTS + VECTORS) totals[j] = totals[j] + result[j];
-    if (strand.exists) {
-      Real* row = sweep.gate_gradients + strand.row(t) * (GRADIENT_ROWS * PITCH) + seat.unit;
+    if (strands.exists(turn.tile)) {
+      Real* row = gate_gradients[strands.row(turn)];
       UNROLLED(j, GRADIENT_ROWS) store_aligned(row + j * PITCH, j < GATES ? of_wx[j] : of_wh[j - GATES]);
     }
     inputs.refill();
   }
 
-  for (int tile = seat.team; tile < tiles; tile += TEAMS) {
-    const Strand strand(args, sweep, seat, tile);
-    Pair grad[STATES];
-    incoming({steps, tile}, strand.restarts_at_once(carried.length[tile][seat.index]), grad);
-    UNROLLED(k, STATES) strand.write_last(k, grad[k]);
+  for (u32 tile = seat.team; tile < args.tiles; tile += TEAMS) {
+    Carried own = shelf.get(tile);
+    complete({args.steps, tile}, strands.restarts_at_once(tile, own.length), own);
+    UNROLLED(k, STATES) strands.write_last(tile, k, own.state(k));
   }
   if (sweep.totals && seat.column < args.width && seat.in_pitch()) {
-    const i64 row = (blockIdx.y * min(TEAMS, tiles) + seat.team) * args.width + seat.column;
+    const u64 row = (blockIdx.y * min(u32{TEAMS}, args.tiles) + seat.team) * args.width + seat.column;
     UNROLLED(j, SLOTS + VECTORS) store_aligned(sweep.totals + (row * (SLOTS + VECTORS) + j) * PITCH + seat.unit, totals[j]);
   }
 }

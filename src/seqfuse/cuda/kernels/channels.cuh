@@ -7,105 +7,97 @@
 
 // Within a sweep, two slots are enough for the reason that cluster.cu gives. Between the layers of a wavefront the
 // writer runs ahead, by up to LEAD steps.
-constexpr int DEPTH = LAYERS > 1 ? LEAD : 2;
-INLINE bool tag(int step) { return !(step & DEPTH); }
+constexpr u32 DEPTH = LAYERS > 1 ? LEAD : 2;
+INLINE u32 tag(u32 step) { return step & DEPTH ? 0 : ~0u; }
 
-template <class T, int SIZE>
-struct Ring {
-  T slots[DEPTH][SIZE];
-  INLINE T* slot(int step) { return slots[static_cast<u32>(step) % DEPTH]; }
+// A letter is a parcel of sums on its way to another block's team, with the tag in the last bit of the first.
+using Letter = Vector<u32, 2 * PARCEL_PAIRS>;
+constexpr int LETTERS = SLICES * PARCELS;
+
+// What goes into one product and what comes out of it, for one step of one tile.
+struct Slot {
+  Packet packets[TILE_PACKETS];
+  Letter mail[SLICES > 1 || LAYERS > 1 ? BLOCKS * LETTERS * TEAM_THREADS : 128 / sizeof(Letter)];
+  u32 taken[32];  // in a tile's first slot: of how many steps the mail has been taken, once for each lane
 };
+static_assert(DEPTH * sizeof(Slot) == CHANNEL_BYTES, "the planner's size of a channel is wrong");
 
-// Sums on their way to another block's team, as float32 pairs with the tag in the last bit.
-constexpr int LETTERS = SLICES * RECEIVED;
-using PacketRing = Ring<Packet, TILE_PACKETS>;
-using MailRing = Ring<u64, (SLICES > 1 || LAYERS > 1) ? BLOCKS * LETTERS * TEAM_THREADS : 16>;
-
-// What goes into one product and what comes out of it, for one tile.
-struct Channel {
-  PacketRing packets;
-  Vector<u64, 16> taken;  // [0]: of how many steps the sums have been taken; on a cache line of its own
-  MailRing mail;
-};
-static_assert(sizeof(Channel) == CHANNEL_BYTES, "the planner's size of a channel is wrong");
-
-INLINE void post_packet(PacketRing& ring, int step, int place, Packet packet) {
-  packet[0] = (packet[0] & ~SPARE_BIT) | (tag(step) ? SPARE_BIT : 0);
-  post(ring.slot(step) + place, packet);
+INLINE Slot* channels_of(const Arguments& args, u32 product) {
+  return static_cast<Slot*>(args.channels) + (product * gridDim.y + blockIdx.y) * args.tiles * DEPTH;
 }
 
-// Gives the warps that multiply their packets. With several tiles, it asks for the next one's while this is multiplied.
+// One thread's place in every slot of a product.
+template <class T>
+struct Places {
+  Rows<T> rows;
+  INLINE explicit Places(const T* in_first_slot) : rows(in_first_slot, sizeof(Slot)) {}
+  INLINE T* operator[](Turn turn) const { return rows[turn.tile * DEPTH + turn.step % DEPTH]; }
+};
+
+INLINE u32 letter_index(u32 block, u32 letter, u32 index) { return (block * LETTERS + letter) * TEAM_THREADS + index; }
+
+// Asks again for whichever of `items` are not yet those of `step`, until the whole warp has them, and takes off the tags.
+template <u32 TAG, class Item, int N, class Place>
+INLINE void await(Item (&items)[N], u32 step, Place place) {
+  const auto late = [&](int i) { return (items[i][0] ^ tag(step)) & TAG; };
+  for (;;) {
+    u32 any_late = 0;
+    UNROLLED(i, N) any_late |= late(i);
+    if (!__any_sync(ALL_LANES, any_late)) break;
+    UNROLLED(i, N) if (late(i)) peek(items[i], place(i));
+  }
+  UNROLLED(i, N) items[i][0] &= ~TAG;
+}
+
+template <u32 TAG, class Item>
+INLINE void post_tagged(Item* place, Item item, u32 step) {
+  item[0] = (item[0] & ~TAG) | (tag(step) & TAG);
+  post(place, item);
+}
+
+// Gives the warps that multiply their packets: those that were published for the step `shift` later.
 class PacketReader {
  public:
-  INLINE PacketReader(const Arguments& args, Channel* channels) : channels(channels), tiles(args.tiles), width(args.width) {
-    if constexpr (EARLY) UNROLLED(chunk, CHUNKS) early[chunk] = {};
-  }
+  INLINE PacketReader(const Arguments& args, Slot* slots, u32 shift)
+      : places(slots->packets + (Lane::EVEN ? Lane().place(0, args.width) : 0)), width(args.width), shift(shift) {}
 
-  INLINE void take(Turn turn, Packet (&packets)[CHUNKS]) {
-    if constexpr (EARLY) UNROLLED(chunk, CHUNKS) packets[chunk] = early[chunk];
-    else ask(turn, packets);
-    const u32 expected = tag(turn.step) ? SPARE_BIT : 0;
-    const auto late = [&](int chunk) { return wanted(chunk) && (packets[chunk][0] & SPARE_BIT) != expected; };
-    for (;;) {
-      bool any_late = false;
-      UNROLLED(chunk, CHUNKS) any_late |= late(chunk);
-      if (!__any_sync(ALL_LANES, any_late)) break;
-      UNROLLED(chunk, CHUNKS) if (late(chunk)) packets[chunk] = peek(place(turn, chunk));
-    }
-    UNROLLED(chunk, CHUNKS) packets[chunk][0] &= ~SPARE_BIT;
-    if constexpr (EARLY) ask(turn.next(0, 1, tiles), early);
+  INLINE void ask(Turn turn, Packet (&packets)[CHUNKS]) const { UNROLLED(chunk, CHUNKS) peek(packets[chunk], place(turn, chunk)); }
+
+  INLINE void take(Turn turn, Packet (&packets)[CHUNKS]) const {
+    await<SPARE_BIT>(packets, turn.step + shift, [&](int chunk) { return place(turn, chunk); });
   }
 
  private:
-  INLINE bool wanted(int chunk) const { return lane.has_packet(chunk) && lane.column < width; }
-  INLINE Packet* place(Turn turn, int chunk) const { return channels[turn.tile].packets.slot(turn.step) + lane.place(chunk); }
-  INLINE void ask(Turn turn, Packet (&packets)[CHUNKS]) const {
-    UNROLLED(chunk, CHUNKS) packets[chunk] = wanted(chunk) ? peek(place(turn, chunk)) : Packet{};
+  INLINE const Packet* place(Turn turn, int chunk) const {
+    return places[{turn.step + shift, turn.tile}] + (Lane::EVEN ? chunk * 32 : Lane().place(chunk, width));
   }
 
-  Channel* channels;
-  int tiles, width;
-  Lane lane;
-  Packet early[CHUNKS];
+  Places<Packet> places;
+  u32 width, shift;
 };
 
-INLINE u64* letter_place(MailRing& mail, int step, int block, int letter, int index) {
-  return mail.slot(step) + (block * LETTERS + letter) * TEAM_THREADS + index;
-}
-
-INLINE u64 seal(Pair x, int step) {
-  return static_cast<u64>(__float_as_uint(x[1])) << 32 | (__float_as_uint(x[0]) & ~1u) | tag(step);
-}
-
-// Gives a thread of a team the sums that other blocks made for it, and asks for those of its next turn.
+// Gives a thread of a team the sums that other blocks made for it.
 class MailReader {
  public:
-  INLINE MailReader(const Arguments& args, const Seat& seat, Channel* channels)
-      : channels(channels), seat(seat), tiles(args.tiles), wanted(seat.column < args.width) {}
+  // A thread without a sequence reads another's mail, as a lane without one reads another's packets.
+  INLINE MailReader(const Arguments& args, const Seat& seat, Slot* slots)
+      : places(slots->mail + letter_index(blockIdx.x, 0, min(seat.column, args.width - 1) * (UNITS / 2) + seat.pair)) {}
 
   INLINE void take(Turn turn, Pair (&sums)[RECEIVED]) {
-    const auto late = [&](int letter) { return wanted && (letters[letter] & 1) != tag(turn.step); };
-    for (;;) {
-      bool any_late = false;
-      UNROLLED(letter, LETTERS) any_late |= late(letter);
-      if (!__any_sync(ALL_LANES, any_late)) break;
-      UNROLLED(letter, LETTERS) if (late(letter)) ask(turn, letter);
+    await<1>(letters, turn.step, [&](int letter) { return place(turn, letter); });
+    UNROLLED(letter, LETTERS) UNROLLED(n, PARCEL_PAIRS) {
+      const Pair x = {__uint_as_float(letters[letter][2 * n]), __uint_as_float(letters[letter][2 * n + 1])};
+      Pair& sum = sums[letter % PARCELS * PARCEL_PAIRS + n];
+      sum = letter < PARCELS ? x : sum + x;
     }
-    UNROLLED(letter, LETTERS) {
-      const Pair x = {__uint_as_float(letters[letter] & ~1u), __uint_as_float(letters[letter] >> 32)};
-      sums[letter % RECEIVED] = letter < RECEIVED ? x : sums[letter % RECEIVED] + x;
-    }
-    if (wanted) UNROLLED(letter, LETTERS) ask(turn.next(seat.team, TEAMS, tiles), letter);
   }
+
+  // Only once the last sums have been used, so that the letters can land in their registers.
+  INLINE void ask(Turn turn) { UNROLLED(letter, LETTERS) peek(letters[letter], place(turn, letter)); }
 
  private:
-  INLINE void ask(Turn turn, int letter) {
-    letters[letter] = peek(letter_place(channels[turn.tile].mail, turn.step, blockIdx.x, letter, seat.index));
-  }
+  INLINE const Letter* place(Turn turn, int letter) const { return places[turn] + letter * TEAM_THREADS; }
 
-  Channel* channels;
-  const Seat& seat;
-  int tiles;
-  bool wanted;
-  u64 letters[LETTERS] = {};
+  Places<Letter> places;
+  Letter letters[LETTERS] = {};
 };

@@ -21,36 +21,37 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the planner's count of shared memory is too low");
 
-INLINE void expect_packets(Inbox& inbox, int width) { inbox.filled.arrive_expecting(PACKETS * width * sizeof(Packet)); }
+INLINE void expect_packets(Inbox& inbox, u32 width) { inbox.filled.arrive_expecting(PACKETS * width * sizeof(Packet)); }
 
 struct ClusterSource {
   Shared& shared;
-  int width;
-  Lane lane;
+  u32 width;
 
-  INLINE void take(Turn turn, Packet (&packets)[CHUNKS]) {
+  INLINE void ask(Turn, Packet (&)[CHUNKS]) const {}
+
+  INLINE void take(Turn turn, Packet (&packets)[CHUNKS]) const {
     Inbox& inbox = shared.inboxes[turn.tile][turn.step & 1];
     inbox.filled.wait(turn.step >> 1 & 1);
-    UNROLLED(chunk, CHUNKS) packets[chunk] = lane.has_packet(chunk) && lane.column < width ? inbox.packets[lane.place(chunk)] : Packet{};
+    UNROLLED(chunk, CHUNKS) packets[chunk] = inbox.packets[Lane().place(chunk, width)];
     if constexpr (BLOCKS > 1) if (threadIdx.x == 0) expect_packets(inbox, width);
   }
 };
 
 struct ClusterLink {
-  Shared& shared;
+  const Arguments& args;
   const Seat& seat;
-  int width;
+  Shared& shared;
 
   // The network between blocks carries few bytes a cycle, so the unused columns of a narrow tile stay at home.
   INLINE void publish(Turn turn, const Pair (&values)[SENT]) {
     Inbox& inbox = shared.inboxes[turn.tile][turn.step & 1];
-    shared.packer.pack<false>(seat, values, [&](int place, Packet packet, int copy) {
-      if (seat.column >= width) return;
+    const bool wanted = seat.column < args.width && (BACKWARD || turn.step < args.steps);
+    shared.packer.pack<false>(seat, values, [&](u32 place, Packet packet, u32 copy) {
       if constexpr (BLOCKS == 1) {
         if (copy == 0) inbox.packets[place] = packet;
-      } else {
+      } else if (wanted) {
         UNROLLED(round, ceil_div(BLOCKS, COPIES)) {
-          const int distance = round * COPIES + copy;  // no two blocks start with the same receiver
+          const u32 distance = round * COPIES + copy;  // no two blocks start with the same receiver
           if (BLOCKS % COPIES == 0 || distance < BLOCKS) {
             send_to((blockIdx.x + 1 + distance) % BLOCKS, inbox.packets + place, packet, &inbox.filled);
           }
@@ -65,16 +66,17 @@ struct ClusterLink {
 
   INLINE void receive(Turn, Pair (&sums)[RECEIVED]) { shared.partials.take(seat, sums); }
 
+  // A cluster runs one layer.
   static constexpr bool fed() { return false; }
-  static constexpr bool feeds() { return false; }
-  void take_feed(Turn, Pair (&)[RECEIVED]) {}
+  void begin(Turn, Pair (&)[RECEIVED]) {}
+  void look_ahead(Turn) {}
   void pass_on(Turn, const Pair (&)[SENT]) {}
 };
 
 KERNEL(THREADS) CLUSTER_SHAPE cluster(const __grid_constant__ Arguments args) {
   Shared& shared = *static_cast<Shared*>(shared_memory());
   const Sweep& sweep = args.sweeps[blockIdx.z];
-  const int width = args.width;
+  const u32 width = args.width;
   if (threadIdx.x == 0) shared.partials.init(TEAM_THREADS);
   if (threadIdx.x < 2 * TILES) {
     Inbox& inbox = shared.inboxes[threadIdx.x / 2][threadIdx.x % 2];
@@ -84,14 +86,15 @@ KERNEL(THREADS) CLUSTER_SHAPE cluster(const __grid_constant__ Arguments args) {
   if constexpr (BLOCKS > 1) sync_cluster();
   else __syncthreads();
 
-  if (threadIdx.x < PRODUCT_THREADS) {
+  const u32 warp = warp_index();
+  if (warp < PRODUCT_WARPS) {
     resize_registers<LAUNCH_REGISTERS, PRODUCT_REGISTERS>();
-    multiply(args, sweep.weight_hh, ClusterSource{shared, width, {}}, shared.overflow, shared.partials, TEAM_THREADS);
+    multiply(args, sweep.weight_hh, ClusterSource{shared, width}, shared.overflow, shared.partials, TEAM_THREADS);
     if constexpr (BLOCKS > 1) sync_cluster();  // no block leaves while packets are under way
   } else {
     resize_registers<LAUNCH_REGISTERS, CELL_REGISTERS>();
-    const Seat seat(threadIdx.x - PRODUCT_THREADS);
-    if (seat.thread < CELL_THREADS && seat.team < args.tiles) run_cells(args, sweep, seat, shared.teams, ClusterLink{shared, seat, width});
+    const Seat seat(warp - PRODUCT_WARPS);
+    if (seat.has_work(args)) run_cells(args, sweep, seat, shared.teams, ClusterLink{args, seat, shared});
     if constexpr (BLOCKS > 1) sync_cluster();
   }
 }

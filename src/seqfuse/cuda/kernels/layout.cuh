@@ -18,7 +18,7 @@ constexpr int GRADIENT_ROWS = SLOTS > GATES ? 2 * GATES : GATES;
 constexpr int SENT = BACKWARD ? GATES : 1;
 constexpr int RECEIVED = BACKWARD ? 1 : GATES;
 
-constexpr int PRODUCT_THREADS = ROW_WARPS * DEPTH_WARPS * 32;
+constexpr int PRODUCT_WARPS = ROW_WARPS * DEPTH_WARPS, PRODUCT_THREADS = PRODUCT_WARPS * 32;
 constexpr int TEAM_THREADS = UNITS / 2 * 8;
 constexpr int CELL_THREADS = TEAMS * TEAM_THREADS;
 
@@ -33,19 +33,20 @@ struct Sweep {
   float* totals;              // [groups, TEAMS, width, SLOTS + VECTORS, PITCH]: gradients summed over the steps
   const float* mask;          // [B, HIDDEN]: recurrent dropout
   const u8* keep;             // [T, B, HIDDEN]: dropout on the output
-  i64 reverse;
+  alignas(8) u32 reverse;
   const void* first[STATES];  // [B, HIDDEN]: the initial state; backward: the gradient of the final one
   void* last[STATES];         // [B, HIDDEN]: the final state; backward: the gradient of the initial one
   const Real* vectors[at_least_one(VECTORS)];
 };
 
 struct Arguments {
-  i64 steps, batch;
-  i64 width;  // sequences in a tile
-  i64 tiles;  // in a group; at most TILES
-  i64 output_stride;
-  i64 float_states;  // are `first` and `last` float32, whatever Real is?
-  i64 keep_scale;    // a float's bits
+  alignas(8) u32 steps;  // steps * batch fits 32 bits too
+  alignas(8) u32 batch;
+  alignas(8) u32 width;  // sequences in a tile
+  alignas(8) u32 tiles;  // in a group; at most TILES
+  alignas(8) u32 output_stride;
+  alignas(8) u32 float_states;  // are `first` and `last` float32, whatever Real is?
+  alignas(8) float keep_scale;
   const int* lengths;
   const u8* reset;  // [T, B]
   void* channels;   // wide.cu's, zeroed
@@ -54,28 +55,33 @@ struct Arguments {
 
 // One step of one tile. Steps count in the order that they are run, whichever way that is in time.
 struct Turn {
-  int step, tile;
+  u32 step, tile;
 
-  INLINE Turn next(int first_tile, int stride, int tiles) const {
+  INLINE Turn next(u32 first_tile, u32 stride, u32 tiles) const {
     return TILES > stride && tile + stride < tiles ? Turn{step, tile + stride} : Turn{step + 1, first_tile};
   }
 };
 
+// Taken from one lane, so that the compiler knows that a branch on it does not split a warp.
+INLINE u32 warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
 // Where a thread sits in a team.
 struct Seat {
-  int thread, team, index;
-  int column;      // its sequence within a tile
-  int block_unit;  // the first of its two units, within the block
-  int unit;
+  u32 thread, team, index;
+  u32 column;      // its sequence within a tile
+  u32 pair;        // its two units within the block
+  u32 unit;        // the first of them within the layer
 
-  INLINE explicit Seat(int thread)
-      : thread(thread),
-        team(TEAMS > 1 ? thread / TEAM_THREADS : 0),
+  // `warp` counts from the first that does not multiply.
+  INLINE explicit Seat(u32 warp)
+      : thread(warp * 32 + threadIdx.x % 32),
+        team(TEAMS > 1 || CELL_THREADS % 128 ? warp / (TEAM_THREADS / 32) : 0),
         index(thread - team * TEAM_THREADS),
         column(index / (UNITS / 2)),
-        block_unit(index % (UNITS / 2) * 2),
-        unit(blockIdx.x * UNITS + block_unit) {}
+        pair(index % (UNITS / 2)),
+        unit(blockIdx.x * UNITS + 2 * pair) {}
 
+  INLINE bool has_work(const Arguments& args) const { return team < min(u32{TEAMS}, args.tiles); }
   INLINE bool has_unit(int i) const { return BLOCKS * UNITS == HIDDEN || unit + i < HIDDEN; }
   INLINE bool in_pitch() const { return BLOCKS * UNITS == PITCH || unit < PITCH; }
 

@@ -9,6 +9,8 @@ INLINE Pair operator+(Pair a, Pair b) { return {a[0] + b[0], a[1] + b[1]}; }
 INLINE Pair operator*(Pair a, Pair b) { return {a[0] * b[0], a[1] * b[1]}; }
 INLINE Pair select(Vector<bool, 2> first, Pair a, Pair b) { return {first[0] ? a[0] : b[0], first[1] ? a[1] : b[1]}; }
 
+INLINE void settle(Pair& x) { settle(x[0]), settle(x[1]); }
+
 INLINE float power_of_two(int exponent) { return __uint_as_float(static_cast<u32>(exponent + 127) << 23); }
 INLINE u32 magnitude_bits(float x) { return __float_as_uint(x) & 0x7fffffff; }  // ordered like |x|, with NaN on top
 
@@ -42,6 +44,16 @@ INLINE void store(T* place, float x) {
 
 template <class T>
 INLINE void store_aligned(T* place, Pair x) { *reinterpret_cast<Stored<T>*>(place) = narrow<T>(x); }
+
+// Rows of global memory, seen from one thread's place in the first. Finding a row takes one instruction.
+template <class T>
+struct Rows {
+  u64 first;
+  u32 stride;  // in bytes
+
+  INLINE Rows(const T* place, u32 stride) : first(reinterpret_cast<u64>(place)), stride(stride) { settle(first); }
+  INLINE T* operator[](u32 row) const { return global_pointer<T>(first + static_cast<u64>(row) * stride); }
+};
 
 INLINE float exponential(float x) { return approximate_exp2(x * 1.44269504f); }
 INLINE float sigmoid(float x) { return approximate_reciprocal(1.0f + exponential(-x)); }

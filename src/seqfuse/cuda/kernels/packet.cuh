@@ -14,14 +14,14 @@ constexpr int PACKETS = BLOCKS * UNITS / 8 * SENT;
 constexpr int TILE_PACKETS = round_up(PACKETS, 4) * 8;
 
 // Four packets of eight sequences lie in the order of the lanes that multiply them.
-INLINE int packet_place(int packet, int column) { return packet / 4 * 32 + column * 4 + packet % 4; }
+INLINE u32 packet_place(u32 packet, u32 column) { return packet / 4 * 32 + column * 4 + packet % 4; }
 
 // The bit of a packet's first word that is left to the channel. In 16 bits, one number of eight gives up its last.
 constexpr u32 SPARE_BIT = SCALED ? 1u << 30 : 1u;
 
-// A scaled packet stands for its numbers times 4^(code - 64). Its free bits hold code ^ 64, so that the usual packet,
-// which needs no scale, is plain float16.
-constexpr u32 FREE_BITS = 0x40004000, UNSCALED = 64, NOT_FINITE = 127;
+// A scaled packet stands for its numbers times 4^(code - 64). Its free bits hold code ^ PLAIN. Forward, h seldom needs
+// a scale, and then the packet is plain float16 that nobody has to decode. Gradients have no usual size.
+constexpr u32 FREE_BITS = 0x40004000, PLAIN = BACKWARD ? 0 : 64, NOT_FINITE = 127;
 INLINE int code_shift(int word) { return word ? 15 - word : 11; }
 
 INLINE Packet encode(const Vector<Pair, 4>& x) {
@@ -32,7 +32,7 @@ INLINE Packet encode(const Vector<Pair, 4>& x) {
     UNROLLED(w, 4) packet[w] = pack_half(x[w]);
     return packet;
   }
-  const u32 code = min(((largest >> 23) + 3) / 2, NOT_FINITE), marked = code ^ UNSCALED;
+  const u32 code = min(((largest >> 23) + 3) / 2, NOT_FINITE), marked = code ^ PLAIN;
   const u32 marks = (marked & 15) | (marked >> 4 << 16);
   const Pair shrink = both(power_of_two(128 - 2 * static_cast<int>(code)));
   UNROLLED(w, 4) packet[w] = (pack_half(x[w] * shrink) & ~FREE_BITS) | (marks << code_shift(w) & FREE_BITS);
@@ -41,13 +41,12 @@ INLINE Packet encode(const Vector<Pair, 4>& x) {
 
 INLINE Packet encode(const Words& x) { return x; }
 
+// 64 times the code, which is how the bits add up from their place in a byte.
 INLINE int code_of(Packet packet) {
-  u32 marks = 0, magnitudes = 0;
-  UNROLLED(w, 4) {
-    marks |= (packet[w] & FREE_BITS) >> code_shift(w);
-    magnitudes |= packet[w] & 0x7fff7fff;
-  }
-  return magnitudes ? ((marks | marks >> 12) & 127) ^ UNSCALED : 0;  // zeros must not outweigh tiny numbers
+  const u32 first = odd_bytes(packet[0], packet[1]) & 0x40404040, second = odd_bytes(packet[2], packet[3]) & 0x40404040;
+  const u32 code = dot_bytes(first, 0x10010008, dot_bytes(second, 0x40042002, 0)) ^ 64 * PLAIN;
+  const bool plain_zeros = PLAIN && !((packet[0] | packet[1] | packet[2] | packet[3]) & 0x7fff7fff);
+  return plain_zeros ? 0 : code;  // they must not outweigh tiny numbers
 }
 
 // Brings all that a warp holds of each sequence to one scale. Returns the scales of the two sequences whose sums this
@@ -60,14 +59,14 @@ INLINE Pair align_scales(Packet (&packets)[N]) {
     if (!__any_sync(ALL_LANES, marks & FREE_BITS)) return both(1.0f);
   }
   constexpr int HEADROOM = 14;  // the largest numbers go to the top of float16's range
-  int codes[N], top = 8;        // any lower, and the scale would not be a normal float
+  int codes[N], top = 8 * 64;   // any lower, and the scale would not be a normal float
   UNROLLED(i, N) top = max(top, codes[i] = code_of(packets[i]));
   UNROLLED(round, 2) top = max(top, __shfl_xor_sync(ALL_LANES, top, 1 << round));
   UNROLLED(i, N) {
-    const u32 factors = max(15 + HEADROOM - 2 * (top - codes[i]), 0) * 0x04000400;
+    const u32 factors = max(codes[i] + 32 * (15 + HEADROOM) - top, 0) * 0x00200020;  // twice 2^HEADROOM / 4^(top - code)
     UNROLLED(w, 4) packets[i][w] = multiply_halves(packets[i][w] & ~FREE_BITS, factors);
   }
-  const float scale = top == NOT_FINITE ? __uint_as_float(~0u) : power_of_two(2 * top - 128 - HEADROOM);
+  const float scale = top == 64 * NOT_FINITE ? __uint_as_float(~0u) : power_of_two(top / 32 - 128 - HEADROOM);
   const int first = threadIdx.x % 4 * 8;
   return {__shfl_sync(ALL_LANES, scale, first), __shfl_sync(ALL_LANES, scale, first + 4)};
 }
@@ -94,7 +93,7 @@ struct Packer {
   // Calls send(place, packet, copy) for each packet that falls to this lane.
   template <bool SPARE, class Send>
   INLINE void pack(const Seat& seat, const Pair (&values)[SENT], Send send) {
-    const int lane = seat.thread % 4, quad = seat.thread / 4, first = seat.unit / 8 * SENT;
+    const u32 lane = seat.thread % 4, quad = seat.thread / 4, first = seat.unit / 8 * SENT;
     const auto piece = [&](Pair x) {
       if (SPARE && !SCALED && lane == 0) x[0] = without_last_bit(x[0]);
       return narrow<Real>(x);
@@ -109,7 +108,7 @@ struct Packer {
       UNROLLED(n, SENT) quads[n][quad][lane] = piece(values[n]);
       __syncwarp();
       UNROLLED(round, ceil_div(SENT, 4)) {
-        const int n = 4 * round + lane / COPIES;
+        const u32 n = 4 * round + lane / COPIES;
         if (n < SENT) send(packet_place(first + n, seat.column), encode(quads[n][quad]), lane % COPIES);
       }
     }

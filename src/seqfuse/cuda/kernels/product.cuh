@@ -7,58 +7,77 @@ class Partials {
  public:
   INLINE void init(int readers) { UNROLLED(team, TEAMS) emptied[team].init(readers / 32); }
 
-  INLINE void put(int team, u32 parity, int readers, const Lane& lane, const Pair (&sums)[STRIPS][2]) {
-    emptied[team].wait(parity);
-    UNROLLED(strip, STRIPS) UNROLLED(s, 2) {
-      parts[team][lane.depth_warp][place(2 * lane.q + s, lane.first_row) + strip * 8] = sums[strip][s];
-    }
-    arrive_at(1 + team, PRODUCT_THREADS + readers);
+  // A writer claims, puts its sums, and announces them.
+  INLINE void claim(u32 team, u32 parity) { emptied[team].wait(parity); }
+
+  INLINE void put(u32 team, const Lane& lane, int strip, int s, const Vector<Pair, TWINS>& sums) {
+    Pair* first = parts[team][lane.depth_warp] + lane.q * TWO + lane.row(0) / 2;
+    *reinterpret_cast<Vector<Pair, TWINS>*>(first + s * ODD + strip * 8) = sums;
   }
 
-  // A reader waits, takes its sums, and releases.
-  INLINE void wait(int team, int readers) const { wait_at(1 + team, PRODUCT_THREADS + readers); }
+  INLINE void announce(u32 team, int readers) { arrive_at(1 + team, PRODUCT_THREADS + readers); }
 
-  INLINE Pair sum(int team, int column, int row) const {
-    Pair terms[2 * DEPTH_WARPS - 1];  // a tree, leaves first
-    UNROLLED(part, DEPTH_WARPS) terms[part] = parts[team][part][place(column, row)];
-    UNROLLED(i, DEPTH_WARPS - 1) terms[DEPTH_WARPS + i] = terms[2 * i] + terms[2 * i + 1];
+  // A reader waits, takes its sums, and releases.
+  INLINE void wait(u32 team, int readers) const { wait_at(1 + team, PRODUCT_THREADS + readers); }
+
+  INLINE Parcel sum(u32 team, u32 column, u32 pair, u32 parcel) const {
+    const Pair* first = parts[team][0] + column / 2 * TWO + column % 2 * ODD + pair * PARCEL_PAIRS;
+    Parcel terms[2 * DEPTH_WARPS - 1];  // a tree, leaves first
+    UNROLLED(part, DEPTH_WARPS) {
+      terms[part] = *reinterpret_cast<const Parcel*>(first + part * 4 * TWO + parcel * (UNITS / 2 * PARCEL_PAIRS));
+    }
+    UNROLLED(i, DEPTH_WARPS - 1) UNROLLED(n, PARCEL_PAIRS) terms[DEPTH_WARPS + i][n] = terms[2 * i][n] + terms[2 * i + 1][n];
     return terms[2 * DEPTH_WARPS - 2];
   }
 
-  INLINE void release(int team) {
+  INLINE void release(u32 team) {
     __syncwarp();
     if (threadIdx.x % 32 == 0) emptied[team].arrive();
   }
 
   INLINE void take(const Seat& seat, Pair (&sums)[RECEIVED]) {
     wait(seat.team, TEAM_THREADS);
-    UNROLLED(n, RECEIVED) sums[n] = sum(seat.team, seat.column, n * UNITS + seat.block_unit);
+    UNROLLED(parcel, PARCELS) {
+      const Parcel own = sum(seat.team, seat.column, seat.pair, parcel);
+      UNROLLED(n, PARCEL_PAIRS) sums[parcel * PARCEL_PAIRS + n] = own[n];
+    }
     release(seat.team);
   }
 
  private:
   // Sequences are skewed so that neither the writers, four sequences at a time, nor the readers meet in a bank.
   static constexpr int ROW_PAIRS = round_up(ROW_WARPS * STRIPS * 8, 16), ODD = ROW_PAIRS + 8, TWO = 2 * ROW_PAIRS + 20;
-  INLINE static int place(int column, int row) { return column / 2 * TWO + column % 2 * ODD + row / 2; }
 
-  Pair parts[TEAMS][DEPTH_WARPS][4 * TWO];
+  alignas(16) Pair parts[TEAMS][DEPTH_WARPS][4 * TWO];
   Barrier emptied[TEAMS];
 };
 
-// The life of a warp that multiplies. `source.take(turn, packets)` waits for a tile's operand.
+// The life of a warp that multiplies. `source.ask(turn, packets)` may start to load a tile's operand, and
+// `source.take(turn, packets)` completes it.
 template <class Source>
-INLINE void multiply(const Arguments& args, const Real* matrix, Source source, Overflow& overflow, Partials& partials, int readers) {
+INLINE void multiply(const Arguments& args, const Real* matrix, const Source& source, Overflow& overflow, Partials& partials, int readers) {
   const Lane lane;
   const Weights weights(matrix, lane, overflow);
-  const int steps = args.steps, tiles = args.tiles;
+  Turn turn = {0, 0};
   u32 parities = ~0u;
-  for (Turn turn = {0, 0}; turn.step < steps; turn = turn.next(0, 1, tiles)) {
-    Packet packets[CHUNKS];
-    Pair sums[STRIPS][2];
+  const auto run = [&](Packet (&packets)[CHUNKS], Packet (&coming)[CHUNKS]) {
+    const Turn next = turn.next(0, 1, args.tiles);
+    const u32 team = turn.tile % TEAMS;
+    if constexpr (TILES <= TEAMS) partials.claim(team, parities >> team & 1);  // long since free: no wait for the team
     source.take(turn, packets);
-    weights.times(packets, sums);
-    const int team = static_cast<u32>(turn.tile) % TEAMS;
-    partials.put(team, parities >> team & 1, readers, lane, sums);
+    if constexpr (EARLY) source.ask(next, coming);
+    weights.times(packets, [&](int strip, int s, const Vector<Pair, TWINS>& sums) {
+      if (TILES > TEAMS && strip == 0 && s == 0) partials.claim(team, parities >> team & 1);
+      partials.put(team, lane, strip, s, sums);
+    });
+    partials.announce(team, readers);
+    if constexpr (!EARLY) source.ask(next, coming);
     parities ^= 1 << team;
-  }
+    turn = next;
+    return turn.step < args.steps;
+  };
+  // Two sets of registers take turns, since a copy from one to the other would have to wait for the load.
+  Packet even[CHUNKS], odd[CHUNKS];
+  source.ask(turn, even);
+  while (EARLY ? run(even, odd) && run(odd, even) : run(even, even)) {}
 }

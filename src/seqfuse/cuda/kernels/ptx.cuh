@@ -38,6 +38,13 @@ INLINE u32 multiply_halves(u32 a, u32 b) {
   return a;
 }
 
+INLINE u32 dot_bytes(u32 a, u32 b, u32 sum) {
+  asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
+INLINE u32 odd_bytes(u32 a, u32 b) { return __byte_perm(a, b, 0x7531); }
+
 INLINE float approximate_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
@@ -130,7 +137,7 @@ INLINE u32 address_in(int block, const void* pointer) {
 }
 
 // Writes to the twin of `place` in another block of the cluster, and counts the bytes on its twin of `barrier`.
-INLINE void send_to(int block, Words* place, Words x, Barrier* barrier) {
+INLINE void send_to(u32 block, Words* place, Words x, Barrier* barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];"
                ::"r"(address_in(block, place)), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(address_in(block, barrier))
                : "memory");
@@ -148,26 +155,37 @@ INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int PENDING>
 INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
-// Global memory that other blocks are writing. Each access is atomic as a whole, and orders nothing else.
+// Global memory that other blocks are writing. An access orders nothing else, but is atomic as a whole: these vector
+// forms assemble to the same instructions as .b64 and .b128 do, and spare the moves that those would need.
 
-INLINE u64 peek(const u64* place) {
-  u64 x;
-  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(x) : "l"(place) : "memory");
-  return x;
+template <int N>
+INLINE void peek(Vector<u32, N>& x, const Vector<u32, N>* place) {
+  if constexpr (N == 2) {
+    asm volatile("ld.relaxed.gpu.global.v2.u32 {%0,%1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "l"(place) : "memory");
+  } else {
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "l"(place) : "memory");
+  }
 }
 
-INLINE void post(u64* place, u64 x) { asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(place), "l"(x) : "memory"); }
-
-INLINE Words peek(const Words* place) {
-  Words x;
-  asm volatile("{.reg .b128 all; .reg .b64 a, b; ld.relaxed.gpu.global.b128 all, [%4];"
-               "mov.b128 {a, b}, all; mov.b64 {%0,%1}, a; mov.b64 {%2,%3}, b;}"
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "l"(place) : "memory");
-  return x;
+template <int N>
+INLINE void post(Vector<u32, N>* place, Vector<u32, N> x) {
+  if constexpr (N == 2) {
+    asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1,%2};" ::"l"(place), "r"(x[0]), "r"(x[1]) : "memory");
+  } else {
+    asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};"
+                 ::"l"(place), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+  }
 }
 
-INLINE void post(Words* place, Words x) {
-  asm volatile("{.reg .b128 all; .reg .b64 a, b; mov.b64 a, {%1,%2}; mov.b64 b, {%3,%4}; mov.b128 all, {a, b};"
-               "st.relaxed.gpu.global.b128 [%0], all;}"
-               ::"l"(place), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
-}
+INLINE void peek(u32& x, const u32* place) { asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(x) : "l"(place) : "memory"); }
+INLINE void post(u32* place, u32 x) { asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(place), "r"(x) : "memory"); }
+
+// The compiler would rather compute a value late, or over and over, than hold it. This makes it have the value here.
+
+INLINE void settle(float& x) { asm volatile("" : "+f"(x)); }
+INLINE void settle(u32& x) { asm volatile("" : "+r"(x)); }
+INLINE void settle(u64& x) { asm volatile("" : "+l"(x)); }
+
+template <class T>
+INLINE T* global_pointer(u64 address) { return static_cast<T*>(__cvta_global_to_generic(address)); }

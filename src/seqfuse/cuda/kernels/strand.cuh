@@ -4,63 +4,105 @@
 
 using Flags = Vector<bool, 2>;
 
-// What a thread keeps of each of its tiles between turns.
-struct Carried {
-  Pair state[TILES][STATES][TEAM_THREADS];
-  Pair mask[MASKED ? TILES : 1][MASKED ? TEAM_THREADS : 1];
-  int length[TILES][TEAM_THREADS];
-};
-
-// A thread's two units of one tile's sequence. Tiles may be narrower than a team, and the last may hang over the batch.
-struct Strand {
+// A thread's two units, in one sequence of each of its tiles.
+struct Strands {
   const Arguments& args;
   const Sweep& sweep;
   const Seat& seat;
-  int sequence;
-  bool exists;
+  u32 first_sequence;
+  u32 live_tiles;  // tiles may be narrower than a team, and the last may hang over the batch
+  u32 first_time, time_stride;
 
-  INLINE Strand(const Arguments& args, const Sweep& sweep, const Seat& seat, int tile) : args(args), sweep(sweep), seat(seat) {
-    const int width = args.width;
-    sequence = (blockIdx.y * static_cast<int>(args.tiles) + tile) * width + seat.column;
-    exists = seat.column < width && sequence < static_cast<int>(args.batch) && seat.in_pitch();
+  INLINE Strands(const Arguments& args, const Sweep& sweep, const Seat& seat) : args(args), sweep(sweep), seat(seat) {
+    first_sequence = blockIdx.y * args.tiles * args.width + seat.column;
+    const bool live = seat.column < args.width && first_sequence < args.batch && seat.in_pitch();
+    live_tiles = live ? (args.batch - first_sequence - 1) / args.width + 1 : 0;
+    first_time = sweep.reverse != BACKWARD ? args.steps - 1 : 0;
+    time_stride = sweep.reverse != BACKWARD ? -1 : 1;
+    settle(first_sequence), settle(live_tiles), settle(first_time), settle(time_stride);
   }
 
-  INLINE bool reverse() const { return static_cast<int>(sweep.reverse); }
-  INLINE int time(int step) const { return reverse() != BACKWARD ? static_cast<int>(args.steps) - 1 - step : step; }
-
-  // Its row in tensors [T, B, ...].
-  INLINE u64 row(int t) const { return static_cast<u64>(static_cast<u32>(t)) * static_cast<u32>(args.batch) + static_cast<u32>(sequence); }
-
+  INLINE bool exists(u32 tile) const { return tile < live_tiles; }
+  INLINE u32 sequence(u32 tile) const { return first_sequence + tile * args.width; }
+  INLINE u32 time(Turn turn) const { return first_time + turn.step * time_stride; }
+  INLINE u32 row(Turn turn) const { return time(turn) * args.batch + sequence(turn.tile); }  // in tensors [T, B, ...]
+  INLINE Turn after(Turn turn) const { return turn.next(seat.team, TEAMS, args.tiles); }
   INLINE Flags units_if(bool condition) const { return {condition && seat.has_unit(0), condition && seat.has_unit(1)}; }
 
-  // Whose `reset` stands between time t and the step that follows it in the sweep; 0 if no step follows.
-  INLINE int border_after(int t) const { return reverse() ? t : t + 1 < static_cast<int>(args.steps) ? t + 1 : 0; }
-
-  INLINE bool restarts_at_once(int length) const { return RESETS && !reverse() && length > 0 && args.reset[sequence]; }
-
-  INLINE int read_length() const {
-    const int steps = args.steps;
-    return !exists ? 0 : args.lengths ? min(args.lengths[sequence], steps) : steps;
+  // Whose `reset` stands between this step and the one that follows it in the sweep; 0 if none follows.
+  INLINE u32 border_after(Turn turn) const {
+    const u32 border = time(turn) + !sweep.reverse;
+    return border < args.steps ? border : 0;
   }
 
-  INLINE Pair read_mask() const { return exists ? seat.read(sweep.mask + row(0) * HIDDEN) : Pair{}; }
+  INLINE bool restarts_at_once(u32 tile, u32 length) const { return RESETS && !sweep.reverse && length && args.reset[sequence(tile)]; }
 
-  INLINE Pair read_first(int k, float otherwise) const {
-    if (!exists || !sweep.first[k]) return select(units_if(exists), both(otherwise), {});
-    if (args.float_states) return seat.read(static_cast<const float*>(sweep.first[k]) + row(0) * HIDDEN);
-    return seat.read(static_cast<const Real*>(sweep.first[k]) + row(0) * HIDDEN);
+  INLINE u32 read_length(u32 tile) const { return !exists(tile) ? 0 : args.lengths ? args.lengths[sequence(tile)] : args.steps; }
+  INLINE Pair read_mask(u32 tile) const { return exists(tile) ? seat.read(sweep.mask + state_row(tile)) : Pair{}; }
+
+  INLINE Pair read_first(u32 tile, int k, float otherwise) const {
+    if (!exists(tile) || !sweep.first[k]) return select(units_if(exists(tile)), both(otherwise), {});
+    if (args.float_states) return seat.read(static_cast<const float*>(sweep.first[k]) + state_row(tile));
+    return seat.read(static_cast<const Real*>(sweep.first[k]) + state_row(tile));
   }
 
-  INLINE void write_last(int k, Pair x) const {
-    if (!exists || !sweep.last[k]) return;
-    if (args.float_states) seat.write(static_cast<float*>(sweep.last[k]) + row(0) * HIDDEN, x);
-    else seat.write(static_cast<Real*>(sweep.last[k]) + row(0) * HIDDEN, x);
+  INLINE void write_last(u32 tile, int k, Pair x) const {
+    if (!exists(tile) || !sweep.last[k]) return;
+    if (args.float_states) seat.write(static_cast<float*>(sweep.last[k]) + state_row(tile), x);
+    else seat.write(static_cast<Real*>(sweep.last[k]) + state_row(tile), x);
   }
+
+ private:
+  INLINE u64 state_row(u32 tile) const { return static_cast<u64>(sequence(tile)) * HIDDEN; }
+};
+
+// What a thread keeps of each of its tiles between turns: in registers if it has only one.
+struct Carried {
+  Vector<Pair, STATES + MASKED> values;  // the state, or its gradient; then the mask
+  u32 length;
+
+  INLINE Pair& state(int k) { return values[k]; }
+  INLINE Pair masked(Pair x) const { return MASKED ? x * values[STATES + MASKED - 1] : x; }
+};
+
+class Shelf {
+ public:
+  static constexpr bool NEEDED = TILES > TEAMS;
+  struct Memory {
+    Pair values[NEEDED ? TILES : 1][STATES + MASKED][TEAM_THREADS];
+    u32 lengths[NEEDED ? TILES : 1][TEAM_THREADS];
+  };
+
+  INLINE Shelf(Memory& memory, const Seat& seat) : memory(memory), index(seat.index) {}
+
+  INLINE Carried get(u32 tile) const {
+    if constexpr (!NEEDED) return only;
+    Carried carried;
+    UNROLLED(k, STATES + MASKED) carried.values[k] = memory.values[tile][k][index];
+    carried.length = memory.lengths[tile][index];
+    return carried;
+  }
+
+  INLINE void start(const Strands& strands, u32 tile, Carried& carried) {
+    if constexpr (MASKED) carried.values[STATES] = strands.read_mask(tile);
+    if constexpr (MASKED && NEEDED) memory.values[tile][STATES][index] = carried.values[STATES];
+    if constexpr (NEEDED) memory.lengths[tile][index] = carried.length;
+    update(tile, carried);
+  }
+
+  INLINE void update(u32 tile, const Carried& carried) {
+    if constexpr (NEEDED) UNROLLED(k, STATES) memory.values[tile][k][index] = carried.values[k];
+    else only = carried;
+  }
+
+ private:
+  Memory& memory;
+  u32 index;
+  Carried only;
 };
 
 // Forward, a turn reads its input gates. Backward, it reads its row of the tape and then the output's gradient.
 constexpr int FETCHED = BACKWARD ? TAPE_ROWS + 1 : GATES;
-constexpr int GATES_ROWS = TAPE ? TAPE_ROWS : GATES;
 
 struct Fetched {
   Pair values[FETCHED];
@@ -71,76 +113,82 @@ struct Fetched {
 // Fetches each turn's inputs AHEAD turns early. A thread reads only what it fetched itself, so nothing synchronises.
 class Prefetcher {
  public:
-  struct Ring {
-    Stored<Real> values[AHEAD][FETCHED][CELL_THREADS];
-    u32 bytes[AHEAD][at_least_one(RESETS + 2 * DROPOUT)][RESETS || DROPOUT ? CELL_THREADS : 1];
+  struct Slot {
+    Stored<Real> values[FETCHED][CELL_THREADS];
+    u32 bytes[at_least_one(RESETS + 2 * DROPOUT)][RESETS || DROPOUT ? CELL_THREADS : 2];
   };
 
+  const Rows<Real> gates, output;
+
   // A sweep that is `fed` gets its input gates, or its output's gradient, from its neighbour in a wavefront.
-  INLINE Prefetcher(const Arguments& args, const Sweep& sweep, const Seat& seat, Ring& ring, bool fed)
-      : args(args), sweep(sweep), seat(seat), ring(ring), fed(fed), coming{0, seat.team} {
+  INLINE Prefetcher(const Strands& strands, Slot (&ring)[AHEAD], bool fed)
+      : gates(strands.sweep.gates + strands.seat.unit, (TAPE ? TAPE_ROWS : GATES) * PITCH * sizeof(Real)),
+        output(strands.sweep.output + strands.seat.unit, strands.args.output_stride * sizeof(Real)),
+        strands(strands), ring(ring), fed(fed), coming{0, strands.seat.team} {
+    // Where the output has no gradient, nothing is ever fetched over these zeros.
+    if constexpr (BACKWARD) UNROLLED(i, AHEAD) ring[i].values[TAPE_ROWS][strands.seat.thread] = {};
 #pragma unroll 1
     for (int i = 0; i < AHEAD; ++i) refill();
   }
 
-  // What it gives for a strand that does not exist, or in place of a tensor that is not there, means nothing.
-  INLINE Fetched take(const Strand& strand, int t, int length) const {
-    wait_for_copies<AHEAD - 1>();
+  // What it gives for a sequence that does not exist means nothing.
+  INLINE Fetched take(Turn turn, u32 length) const {
     Fetched fetched = {{}, false, both(1.0f)};
-    UNROLLED(i, FETCHED) fetched.values[i] = widen<Real>(ring.values[slot][i][seat.thread]);
-    if constexpr (RESETS) {
-      const int border = strand.border_after(t);
-      fetched.restarts = border > 0 && border < length && byte(0, args.reset + strand.row(border));
-    }
-    if (DROPOUT && sweep.keep) {
-      const float scale = __uint_as_float(args.keep_scale);
-      UNROLLED(i, 2) fetched.dropout[i] = byte(RESETS + i, keep(strand, t) + i) ? scale : 0.0f;
+    if (idle()) return fetched;
+    wait_for_copies<AHEAD - 1>();
+    UNROLLED(i, FETCHED) fetched.values[i] = widen<Real>(ring[slot].values[i][strands.seat.thread]);
+    if constexpr (RESETS) fetched.restarts = (strands.border_after(turn) - 1 < length - 1) & (length > 0) & byte(0, reset(turn));
+    if (DROPOUT && strands.sweep.keep) {
+      UNROLLED(i, 2) fetched.dropout[i] = byte(RESETS + i, keep(turn) + i) ? strands.args.keep_scale : 0.0f;
     }
     return fetched;
   }
 
   // Reuses the slot that `take` has just read.
   INLINE void refill() {
-    const Strand strand(args, sweep, seat, coming.tile);
-    if (strand.exists && coming.step < static_cast<int>(args.steps)) {
-      const int t = strand.time(coming.step);
-      const Real* gates = sweep.gates + strand.row(t) * (GATES_ROWS * PITCH);
-      if (BACKWARD || !fed) UNROLLED(i, FETCHED - BACKWARD) fetch(i, gates + i * PITCH);
-      if (BACKWARD && sweep.output) fetch(TAPE_ROWS, sweep.output + strand.row(t) * static_cast<u32>(args.output_stride));
-      if (RESETS) fetch_byte(0, args.reset + strand.row(strand.border_after(t)));
-      if (DROPOUT && sweep.keep) UNROLLED(i, 2) if (seat.has_unit(i)) fetch_byte(RESETS + i, keep(strand, t) + i);
+    if (idle()) return;
+    if (strands.exists(coming.tile) && coming.step < strands.args.steps) {
+      const u32 row = strands.row(coming);
+      if (BACKWARD || !fed) UNROLLED(i, FETCHED - BACKWARD) fetch(i, gates[row] + i * PITCH);
+      if (BACKWARD && strands.sweep.output) fetch(TAPE_ROWS, output[row]);
+      if (RESETS) fetch_byte(0, reset(coming));
+      if (DROPOUT && strands.sweep.keep) UNROLLED(i, 2) if (strands.seat.has_unit(i)) fetch_byte(RESETS + i, keep(coming) + i);
     }
     commit_copies();
-    coming = coming.next(seat.team, TEAMS, args.tiles);
+    coming = strands.after(coming);
     slot = (slot + 1) % AHEAD;
   }
 
  private:
-  INLINE const u8* keep(const Strand& strand, int t) const { return sweep.keep + strand.row(t) * HIDDEN + seat.unit; }
+  INLINE bool idle() const { return fed && !BACKWARD && !RESETS && !DROPOUT; }
 
-  INLINE void fetch(int i, const Real* row) {
-    copy_async(&ring.values[slot][i][seat.thread], reinterpret_cast<const Stored<Real>*>(row + seat.unit));
+  INLINE const u8* reset(Turn turn) const {
+    return strands.args.reset + (strands.border_after(turn) * strands.args.batch + strands.sequence(turn.tile));
+  }
+  INLINE const u8* keep(Turn turn) const { return strands.sweep.keep + static_cast<u64>(strands.row(turn)) * HIDDEN + strands.seat.unit; }
+
+  INLINE void fetch(int i, const Real* place) {
+    copy_async(&ring[slot].values[i][strands.seat.thread], reinterpret_cast<const Stored<Real>*>(place));
   }
 
   // The smallest copy is an aligned word. Cutting it off after the byte keeps it inside the tensor's storage.
-  INLINE static int within_word(const u8* place) { return reinterpret_cast<u64>(place) % 4; }
+  INLINE static u32 within_word(const u8* place) { return reinterpret_cast<u64>(place) % 4; }
   INLINE void fetch_byte(int i, const u8* place) {
-    copy_async(&ring.bytes[slot][i][seat.thread], reinterpret_cast<const u32*>(place - within_word(place)), within_word(place) + 1);
+    const u32* word = reinterpret_cast<const u32*>(place - within_word(place));
+    copy_async(&ring[slot].bytes[i][strands.seat.thread], word, within_word(place) + 1);
   }
-  INLINE bool byte(int i, const u8* place) const { return ring.bytes[slot][i][seat.thread] >> 8 * within_word(place); }
+  INLINE bool byte(int i, const u8* place) const { return ring[slot].bytes[i][strands.seat.thread] >> 8 * within_word(place); }
 
-  const Arguments& args;
-  const Sweep& sweep;
-  const Seat& seat;
-  Ring& ring;
+  const Strands& strands;
+  Slot (&ring)[AHEAD];
   bool fed;
   Turn coming;
   u32 slot = 0;
 };
 
 struct TeamMemory {
-  Carried carried;
-  Prefetcher::Ring ring;
+  Shelf::Memory shelf;
+  Prefetcher::Slot ring[AHEAD];
 };
 
 // One of the two units of each pair, as the cell's functions take them.

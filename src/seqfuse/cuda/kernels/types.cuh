@@ -31,4 +31,6 @@ constexpr int ceil_div(int size, int piece) { return (size + piece - 1) / piece;
 constexpr int round_up(int size, int multiple) { return ceil_div(size, multiple) * multiple; }
 constexpr int at_least_one(int size) { return size ? size : 1; }  // C++ has no empty arrays
 
+constexpr int even_split(int size) { return size % 2 ? 1 : 2; }
+
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)

@@ -17,32 +17,43 @@ struct Overflow {
   Words fragments[at_least_one((FRAGMENTS - HELD) * PRODUCT_THREADS)];
 };
 
-// Where a thread sits among those that multiply. An mma leaves the order of rows and of the inner axis to us, so we
-// give a lane two neighbouring rows and eight neighbouring columns.
+// A team's thread takes its sums in parcels, which hold two gates if their number is even. So rows are ordered by
+// parcel, by pair of units, by gate within the parcel, and by unit.
+constexpr int PARCEL_PAIRS = even_split(RECEIVED), PARCELS = RECEIVED / PARCEL_PAIRS;
+using Parcel = Vector<Pair, PARCEL_PAIRS>;
+
+// An mma leaves the order of rows and of the inner axis to us. We give a lane eight neighbouring columns, and
+// neighbouring rows: two of a strip, or four of two strips if they pair up.
+constexpr int TWINS = even_split(STRIPS);
+
+// Where a thread sits among those that multiply.
 struct Lane {
-  int column;      // the sequence whose packets it brings; it gets the sums of sequences 2 q and 2 q + 1
-  int q;           // which packet of a chunk
-  int depth_warp;  // which part of the slice
-  int first_row;
+  u32 column = threadIdx.x % 32 / 4;  // the sequence whose packets it brings
+  u32 q = threadIdx.x % 4;            // which packet of a chunk; it gets the sums of sequences 2 q and 2 q + 1
+  u32 depth_warp = threadIdx.x / 32 / ROW_WARPS;
 
-  INLINE Lane()
-      : column(threadIdx.x % 32 / 4),
-        q(threadIdx.x % 4),
-        depth_warp(threadIdx.x / 32 / ROW_WARPS),
-        first_row(threadIdx.x / 32 % ROW_WARPS * STRIPS * 16 + 2 * column) {}
-
-  INLINE int packet(int chunk) const { return blockIdx.x % SLICES * SLICE_PACKETS + in_slice(chunk); }
-  INLINE int in_slice(int chunk) const { return (depth_warp * CHUNKS + chunk) * 4 + q; }
-  INLINE bool has_packet(int chunk) const {
-    return DEPTH_WARPS * CHUNKS * 4 == SLICE_PACKETS || in_slice(chunk) < SLICE_PACKETS;
+  INLINE u32 row(int strip) const {
+    return threadIdx.x / 32 % ROW_WARPS * STRIPS * 16 + column * 2 * TWINS + strip / TWINS * 16 * TWINS + strip % TWINS * 2;
   }
-  INLINE int place(int chunk) const { return packet_place(packet(0), column) + chunk * 32; }
+
+  INLINE u32 in_slice(int chunk) const { return (depth_warp * CHUNKS + chunk) * 4 + q; }
+  INLINE bool has_packet(int chunk) const { return EVEN || in_slice(chunk) < SLICE_PACKETS; }
+
+  // A lane that has no packet or no sequence reads another's, which costs less than a branch. In the first case its
+  // weights are zeros, and in the second nobody wants the sums.
+  INLINE u32 packet(int chunk) const { return blockIdx.x % SLICES * SLICE_PACKETS + (has_packet(chunk) ? in_slice(chunk) : 0); }
+  INLINE u32 place(int chunk, u32 width) const {
+    const u32 own = min(column, width - 1);
+    return EVEN ? packet_place(packet(0), own) + chunk * 32 : packet_place(packet(chunk), own);
+  }
+
+  static constexpr bool EVEN = DEPTH_WARPS * CHUNKS * 4 == SLICE_PACKETS;
 };
 
 // N numbers of the row of one gate and unit, from `column` on; zeros outside the matrix. There is no branch here, so
 // that many loads are under way at once.
 template <int N>
-INLINE Vector<float, N> read_weights(const Real* matrix, bool wanted, int gate, int unit, int column) {
+INLINE Vector<float, N> read_weights(const Real* matrix, bool wanted, u32 gate, u32 unit, u32 column) {
   constexpr int RUN = HIDDEN % N == 0 ? N : HIDDEN % 2 == 0 ? 2 : 1;
   Vector<float, N> numbers;
   UNROLLED(run, N / RUN) {
@@ -80,22 +91,32 @@ class Weights {
     }
   }
 
-  // sums[strip][s]: this lane's two rows, for its sequence s.
-  INLINE void times(Packet (&packets)[CHUNKS], Pair (&sums)[STRIPS][2]) const {
-    constexpr int CHAINS = STRIPS >= 3 ? 1 : STRIPS == 2 || CHUNKS == 1 ? 2 : 4;  // enough to hide an mma's latency
+  // Calls put(strip, s, sums) with this lane's rows of TWINS strips, for its sequence s.
+  template <class Put>
+  INLINE void times(Packet (&packets)[CHUNKS], Put put) const {
+    // Four mmas that do not depend on each other hide their latency. More would only take registers.
+    constexpr int BATCH = STRIPS % 4 == 0 ? 4 : STRIPS;
+    constexpr int CHAINS = BATCH >= 3 ? 1 : BATCH == 2 || CHUNKS == 1 ? 2 : 4;
     Pair scales = both(scale);
     if constexpr (SCALED) scales = scales * align_scales(packets);
-    float chains[STRIPS][CHAINS][4] = {};
-    UNROLLED(chunk, CHUNKS) UNROLLED(half, 2) UNROLLED(strip, STRIPS) {
-      const int i = index(chunk, half, strip);
-      const Words fragment = i < HELD ? held[i] : overflow[(i - HELD) * PRODUCT_THREADS];
-      const Packet& packet = packets[chunk];
-      mma<SAME<Operand, BFloat>>(chains[strip][(2 * chunk + half) % CHAINS], fragment, packet[2 * half], packet[2 * half + 1]);
-    }
-    UNROLLED(strip, STRIPS) UNROLLED(s, 2) UNROLLED(row, 2) {
-      float sum = chains[strip][0][2 * row + s];
-      UNROLLED(chain, CHAINS - 1) sum += chains[strip][chain + 1][2 * row + s];
-      sums[strip][s][row] = SCALED ? sum * scales[s] : sum;
+    UNROLLED(batch, STRIPS / BATCH) {
+      float chains[BATCH][CHAINS][4] = {};
+      UNROLLED(chunk, CHUNKS) UNROLLED(half, 2) UNROLLED(strip, BATCH) {
+        const int i = index(chunk, half, batch * BATCH + strip);
+        const Words fragment = i < HELD ? held[i] : overflow[(i - HELD) * PRODUCT_THREADS];
+        const Packet& packet = packets[chunk];
+        mma<SAME<Operand, BFloat>>(chains[strip][(2 * chunk + half) % CHAINS], fragment, packet[2 * half], packet[2 * half + 1]);
+      }
+      UNROLLED(twins, BATCH / TWINS) UNROLLED(s, 2) {
+        Vector<Pair, TWINS> sums;
+        UNROLLED(twin, TWINS) UNROLLED(row, 2) {
+          const auto& own = chains[twins * TWINS + twin];
+          float sum = own[0][2 * row + s];
+          UNROLLED(chain, CHAINS - 1) sum += own[chain + 1][2 * row + s];
+          sums[twin][row] = SCALED ? sum * scales[s] : sum;
+        }
+        put(batch * BATCH + twins * TWINS, s, sums);
+      }
     }
   }
 
@@ -105,7 +126,7 @@ class Weights {
   INLINE static int index(int chunk, int half, int strip) { return (2 * chunk + half) * STRIPS + strip; }
 
   INLINE static Patch read(const Real* matrix, const Lane& lane, int strip, int chunk) {
-    const int row = lane.first_row + strip * 16, packet = lane.packet(chunk);
+    const u32 row = lane.row(strip), packet = lane.packet(chunk);
     const bool wanted = (ROWS == ROW_WARPS * STRIPS * 16 || row < ROWS) && lane.has_packet(chunk);
     Patch patch;
     if constexpr (BACKWARD) {
@@ -114,7 +135,9 @@ class Weights {
         UNROLLED(i, 2) patch[i][k] = x[i];
       }
     } else {
-      UNROLLED(i, 2) patch[i] = read_weights<8>(matrix, wanted, row / UNITS, blockIdx.x * UNITS + row % UNITS + i, packet * 8);
+      const u32 parcel = row / 2 / PARCEL_PAIRS, gate = parcel / (UNITS / 2) * PARCEL_PAIRS + row / 2 % PARCEL_PAIRS;
+      const u32 unit = blockIdx.x * UNITS + parcel % (UNITS / 2) * 2;
+      UNROLLED(i, 2) patch[i] = read_weights<8>(matrix, wanted, gate, unit + i, packet * 8);
     }
     return patch;
   }

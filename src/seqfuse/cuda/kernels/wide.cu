@@ -23,23 +23,25 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "the planner's count of shared mem
 constexpr int RELAY_THREADS = 128;
 constexpr bool WAVEFRONT = LAYERS > 1;
 
-INLINE Channel* channels_of(const Arguments& args, int product) {
-  return static_cast<Channel*>(args.channels) + (product * gridDim.y + blockIdx.y) * args.tiles;
-}
+// Mostly a layer passes on the very values that it publishes for itself, and its neighbour can read those packets.
+constexpr bool ONE_STREAM = BACKWARD ? SLOTS == GATES : !RESETS && !MASKED && !DROPOUT;
 
 // The life of a thread that adds up a block's partial sums and mails them.
-INLINE void relay(const Arguments& args, int thread, Partials& partials, Channel* channels) {
-  constexpr int SUMS = LETTERS * TEAM_THREADS, ROUNDS = ceil_div(SUMS, RELAY_THREADS);
-  const int steps = args.steps, tiles = args.tiles, width = args.width, slice = blockIdx.x % SLICES;
-  for (Turn turn = {0, 0}; turn.step < steps; turn = turn.next(0, 1, tiles)) {
-    const int team = static_cast<u32>(turn.tile) % TEAMS;
+INLINE void relay(const Arguments& args, u32 thread, Partials& partials, Slot* slots) {
+  constexpr int SUMS = LETTERS * TEAM_THREADS;
+  const u32 slice = blockIdx.x % SLICES;
+  const Places<Letter> mail(slots->mail + letter_index(blockIdx.x - slice, slice, 0));
+  for (Turn turn = {0, 0}; turn.step < args.steps; turn = turn.next(0, 1, args.tiles)) {
+    const u32 team = turn.tile % TEAMS;
     partials.wait(team, RELAY_THREADS);
-    UNROLLED(round, ROUNDS) {
-      const u32 i = round * RELAY_THREADS + thread, n = i / TEAM_THREADS, index = i % TEAM_THREADS;
-      const int column = index / (UNITS / 2), row = n * UNITS + index % (UNITS / 2) * 2;
-      if ((SUMS % RELAY_THREADS == 0 || i < SUMS) && column < width) {
-        const int block = BACKWARD ? blockIdx.x - slice + n : blockIdx.x, letter = BACKWARD ? slice : n;
-        post(letter_place(channels[turn.tile].mail, turn.step, block, letter, index), seal(partials.sum(team, column, row), turn.step));
+    UNROLLED(round, ceil_div(SUMS, RELAY_THREADS)) {
+      const u32 i = round * RELAY_THREADS + thread % RELAY_THREADS, parcel = i / TEAM_THREADS, index = i % TEAM_THREADS;
+      if ((SUMS % RELAY_THREADS == 0 || i < SUMS) && index / (UNITS / 2) < args.width) {
+        const Parcel sums = partials.sum(team, index / (UNITS / 2), index % (UNITS / 2), parcel);
+        Letter letter;
+        UNROLLED(n, 2 * PARCEL_PAIRS) letter[n] = __float_as_uint(sums[n / 2][n % 2]);
+        // Backward, each parcel is another block's. Forward, they are the gates of one.
+        post_tagged<1>(mail[turn] + (BACKWARD ? letter_index(parcel, 0, index) : i), letter, turn.step);
       }
     }
     partials.release(team);
@@ -48,72 +50,90 @@ INLINE void relay(const Arguments& args, int thread, Partials& partials, Channel
 
 class WideLink {
  public:
-  INLINE WideLink(const Arguments& args, const Seat& seat, Shared& shared, Channel* own)
-      : shared(shared), seat(seat), width(args.width), tiles(args.tiles), own(own),
-        inward(channels_of(args, LAYERS - 1 + blockIdx.z)), outward(channels_of(args, LAYERS + blockIdx.z)),
-        own_mail(args, seat, own), feed_mail(args, seat, inward) {}
+  INLINE WideLink(const Arguments& args, const Seat& seat, Shared& shared)
+      : args(args), seat(seat), shared(shared), own(own_slots()->packets), outward(outward_slots()->packets),
+        own_mail(args, seat, own_slots()), feed_mail(args, seat, inward_slots()), brake(outward_slots()->taken + threadIdx.x % 32) {}
 
   INLINE void publish(Turn turn, const Pair (&values)[SENT]) { send(own, turn, values); }
 
   INLINE void receive(Turn turn, Pair (&sums)[RECEIVED]) {
-    if constexpr (SLICES > 1) own_mail.take(turn, sums);
-    else shared.partials.take(seat, sums);
+    if constexpr (SLICES > 1) {
+      own_mail.take(turn, sums);
+      settle(sums[0]);
+      own_mail.ask(turn.next(seat.team, TEAMS, args.tiles));
+    } else {
+      shared.partials.take(seat, sums);
+    }
     // These sums needed packets from every thread of the sweep, so all have taken the feed that came before them.
-    if (fed() && blockIdx.x == 0 && seat.index == 0) post(&inward[turn.tile].taken[0], turn.step + BACKWARD);
+    if (fed() && blockIdx.x == 0 && seat.index < 32) post(inward_slots()[turn.tile * DEPTH].taken + seat.index, turn.step + BACKWARD);
   }
 
   INLINE bool fed() const { return WAVEFRONT && blockIdx.z > 0; }
-  INLINE bool feeds() const { return WAVEFRONT && blockIdx.z < LAYERS - 1; }
 
-  INLINE void take_feed(Turn turn, Pair (&sums)[RECEIVED]) {
-    if constexpr (WAVEFRONT) feed_mail.take(turn, sums);
+  INLINE void begin(Turn turn, Pair (&sums)[RECEIVED]) {
+    // This is the only brake in a wavefront. The blocks between two layers need none, as they cannot overtake us.
+    if (feeds()) while (__any_sync(ALL_LANES, taken + LEAD <= turn.step)) peek(taken, brake[{0, turn.tile}]);
+    if (fed()) feed_mail.take(turn, sums);
   }
 
-  // This is the only brake in a wavefront. The blocks between two layers need none, as they cannot overtake us.
+  INLINE void look_ahead(Turn turn) {
+    if (feeds()) peek(taken, brake[{0, turn.tile}]);
+    if (fed()) feed_mail.ask(turn);
+  }
+
   INLINE void pass_on(Turn turn, const Pair (&values)[SENT]) {
-    while (__any_sync(ALL_LANES, taken + LEAD <= turn.step)) taken = peek(&outward[turn.tile].taken[0]);
-    send(outward, turn, values);
-    taken = peek(&outward[turn.next(seat.team, TEAMS, tiles).tile].taken[0]);
+    if (!ONE_STREAM && feeds()) send(outward, turn, values);
   }
 
  private:
-  INLINE void send(Channel* channels, Turn turn, const Pair (&values)[SENT]) {
-    shared.packer.pack<true>(seat, values, [&](int place, Packet packet, int copy) {
-      if (copy == 0 && seat.column < width) post_packet(channels[turn.tile].packets, turn.step, place, packet);
+  INLINE bool feeds() const { return WAVEFRONT && blockIdx.z < LAYERS - 1; }
+  INLINE Slot* own_slots() const { return channels_of(args, blockIdx.z); }
+  INLINE Slot* inward_slots() const { return channels_of(args, LAYERS - 1 + blockIdx.z); }
+  INLINE Slot* outward_slots() const { return channels_of(args, LAYERS + blockIdx.z); }
+
+  INLINE void send(const Places<Packet>& places, Turn turn, const Pair (&values)[SENT]) {
+    shared.packer.pack<true>(seat, values, [&](u32 place, Packet packet, u32 copy) {
+      if (copy == 0 && seat.column < args.width) post_tagged<SPARE_BIT>(places[turn] + place, packet, turn.step);
     });
   }
 
-  Shared& shared;
+  const Arguments& args;
   const Seat& seat;
-  int width, tiles;
-  Channel *own, *inward, *outward;
+  Shared& shared;
+  Places<Packet> own, outward;
   MailReader own_mail, feed_mail;
-  int taken = 0;
+  Places<u32> brake;
+  u32 taken = 0;
 };
 
 KERNEL(THREADS) wide(const __grid_constant__ Arguments args) {
   Shared& shared = *static_cast<Shared*>(shared_memory());
   const bool between = WAVEFRONT && blockIdx.z >= LAYERS;
   const Sweep& sweep = args.sweeps[between ? blockIdx.z - LAYERS + 1 : blockIdx.z];
-  Channel* channels = channels_of(args, blockIdx.z);
+  Slot* slots = channels_of(args, blockIdx.z);
   const int readers = between || SLICES > 1 ? RELAY_THREADS : TEAM_THREADS;
   if (threadIdx.x == 0) shared.partials.init(readers);
   __syncthreads();
 
   // Where a block both relays and applies the cell, the relay has the last warpgroup. Otherwise it takes the teams' place.
-  if (threadIdx.x < PRODUCT_THREADS) {
+  const u32 warp = warp_index();
+  if (warp < PRODUCT_WARPS) {
     resize_registers<LAUNCH_REGISTERS, PRODUCT_REGISTERS>();
-    multiply(args, between ? sweep.feed_weight : sweep.weight_hh, PacketReader(args, channels), shared.overflow, shared.partials, readers);
-  } else if (SLICES > 1 && threadIdx.x >= THREADS - RELAY_THREADS) {
+    const bool borrowed = between && ONE_STREAM;  // forward, a step's output is published as the next step's h
+    const PacketReader packets(args, borrowed ? channels_of(args, blockIdx.z - LAYERS) : slots, borrowed && !BACKWARD);
+    multiply(args, between ? sweep.feed_weight : sweep.weight_hh, packets, shared.overflow, shared.partials, readers);
+  } else if (SLICES > 1 && warp >= (THREADS - RELAY_THREADS) / 32) {
     resize_registers<LAUNCH_REGISTERS, RELAY_REGISTERS>();
-    relay(args, threadIdx.x - (THREADS - RELAY_THREADS), shared.partials, channels);
+    relay(args, threadIdx.x, shared.partials, slots);
   } else {
     resize_registers<LAUNCH_REGISTERS, CELL_REGISTERS>();
-    const Seat seat(threadIdx.x - PRODUCT_THREADS);
+    const Seat seat(warp - PRODUCT_WARPS);
     if (between) {
-      if (SLICES == 1 && seat.thread < RELAY_THREADS) relay(args, seat.thread, shared.partials, channels);
-    } else if (seat.thread < CELL_THREADS && seat.team < args.tiles) {
-      run_cells(args, sweep, seat, shared.teams, WideLink(args, seat, shared, channels));
+      if (SLICES == 1 && warp < PRODUCT_WARPS + RELAY_THREADS / 32) relay(args, seat.thread, shared.partials, slots);
+    } else if (seat.has_work(args)) {
+      // Nobody waits for a warp without a sequence. Unless its team's barrier holds it in step, it would miss its mail.
+      if (SLICES > 1 && !__any_sync(ALL_LANES, seat.column < args.width)) return;
+      run_cells(args, sweep, seat, shared.teams, WideLink(args, seat, shared));
     }
   }
 }
