@@ -50,6 +50,9 @@ def kernel(arguments: Value, *, dtype: torch.dtype, backward: bool) -> None:
             for unit in crew.share(job.units).vectors():
                 rows = [weight.row(at_most(unit + lane, job.units - 1)) for lane in range(lanes)]
                 for k in loop(0, job.width, lanes):
+                    # So many short rows defeat the prefetcher. The next strip is contiguous: fetch as much as is read.
+                    for line in range(0, lanes * lanes, LINE):
+                        (weight.row(unit + lanes) + (k * lanes + line)).prefetch()
                     for whole in either(job.width - k >= lanes):
                         square = [(row + k).load(None if whole else job.width - k) for row in rows]
                         column, first = (k, unit) if backward else (unit, k)

@@ -128,10 +128,9 @@ def _tile(upcoming: Value, gap: Value, *words: Value, rows: int, vectors: int) -
             for weight, totals in zip(weights, sums[row]):
                 totals[chain].value = fma(factor, weight, totals[chain].value)
 
-    if rows > TILE_ROWS // 2:  # a gradient or a long chunk is far away, and `_finish` would wait for it
-        for row in range(rows):
-            for column in range(0, vectors * current.target.lanes + 1, LINE):
-                (out.row(row) + column).prefetch()
+    for row in range(rows):  # a gradient or a long chunk is far away, and `_finish` would wait for it
+        for column in range(0, vectors * current.target.lanes + 1, LINE):
+            (out.row(row) + column).prefetch()
     whole = depth - depth % chains
     for k in loop(0, whole, chains):
         for chain in range(chains):
