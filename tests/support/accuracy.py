@@ -9,6 +9,8 @@ def error(value, truth):
     """Relative L2. NaN passes no comparison."""
     assert value.shape == truth.shape
     value, truth = value.detach().cpu().double(), truth.detach().cpu().double()
+    same_infinity = truth.isinf() & (value == truth)
+    value, truth = value.masked_fill(same_infinity, 0), truth.masked_fill(same_infinity, 0)
     if torch.equal(value, truth):
         return 0.0
     return ((value - truth).norm() / truth.norm()).item()

@@ -1,22 +1,109 @@
-"""What a schedule is expected to cost, in microseconds a step."""
+"""What a schedule is expected to cost, in microseconds a step.
+
+A tile's turn has three stages: its packets travel, they are multiplied, and a team applies the cell. A step lasts as
+long as one tile needs for all three, or as the busiest stage needs for all tiles, whichever is longer.
+"""
+
+from typing import NamedTuple
 
 from seqfuse.core.contract import Problem, ceil_div
 from seqfuse.core.device import Gpu
-from seqfuse.cuda.launch import Schedule
+from seqfuse.cuda.tiling import WARP, Schedule, Tiling
+
+_USUAL_STEPS = 100  # over which a kernel's start is spread
+_MEMORY_BYTES, _PRODUCT_FLOPS = 2.5e6, 5e8  # in a microsecond
+
+
+class Rates(NamedTuple):
+    """Nanoseconds on Hopper, fitted by benchmarks/fit_costs.py."""
+
+    product: float = 15.4
+    mma: float = 0.739
+    lone_mma: float = 0.759  # more, where no second warp shares the scheduler
+    overflow_fragment: float = 1.25
+    chunk: float = 2.13
+    partial_row: float = 0.221
+    decoded_chunk: float = 16.2
+    cell: float = 125
+    cell_node: float = 3
+    cell_partial: float = 5.47
+    cell_scaled: float = 41.8
+    cell_letter: float = 30.1
+    cell_crowding: float = 0.567  # a share, for each warp that a team has on a scheduler
+    cell_on_path: float = 0.46  # the share that comes between receiving and publishing
+    product_issue: float = 1.29  # the shares of each stage's time in which a scheduler can do nothing else
+    cell_issue: float = 0.592
+    handover: float = 0.788  # the share of the product's time that a lone team cannot overlap
+    queue: float = 0.405  # the share of each other tile's turn that a tile waits for
+    block_hop: float = 15.7
+    cluster_hop: float = 185
+    cluster_kilobyte: float = 62.7
+    chip_hop: float = 436
+    chip_hop_block: float = 0.946
+    mail_hop: float = 729
+    chip_kilobyte: float = 13.8
+    polled_chunk: float = 34.8
+    round_trip: float = 331
+
+
+RATES = Rates()
+
+
+def _slowest(*times: float) -> float:
+    """A soft maximum, since stages of similar length hold each other up."""
+    return sum(time**6 for time in times) ** (1 / 6)
+
+
+def _product_time(tiling: Tiling, rates: Rates) -> float:
+    work, warps = tiling.work, tiling.product_threads // WARP
+    time = rates.product + tiling.fragments * (rates.mma * warps / 4 + rates.lone_mma * (warps == 4))
+    time += warps * (rates.overflow_fragment * (tiling.fragments - tiling.held) + rates.chunk * tiling.chunks)
+    time += rates.partial_row * 16 * tiling.strips * warps
+    return time + rates.decoded_chunk * tiling.chunks * warps / 4 * (work.scaled and work.backward)
+
+
+def _cell_time(tiling: Tiling, rates: Rates) -> float:
+    work = tiling.work
+    time = rates.cell + rates.cell_node * work.operations + rates.cell_scaled * work.scaled
+    time += rates.cell_partial * tiling.depth_warps * work.received * (tiling.slices == 1)
+    time += rates.cell_letter * tiling.slices * ((tiling.slices > 1) + (work.layers > 1))
+    return time * (1 + rates.cell_crowding * ((tiling.units - 1) // 32))
+
+
+def _waves(problem: Problem, schedule: Schedule, gpu: Gpu) -> int:
+    if not schedule.tiling.clustered:
+        return problem.directions * problem.layers // schedule.at_once
+    resident = next((count for size, count in gpu.clusters if size >= schedule.tiling.blocks), gpu.multiprocessors)
+    return ceil_div(schedule.groups * schedule.at_once, resident)
+
+
+def step_time(problem: Problem, schedule: Schedule, gpu: Gpu, rates: Rates = RATES) -> float:
+    """Of the time loop alone, once it is under way."""
+    tiling, work = schedule.tiling, schedule.tiling.work
+    product, cell = _product_time(tiling, rates), _cell_time(tiling, rates)
+    kilobytes = tiling.packets // tiling.slices * schedule.width / 64
+    if tiling.clustered:
+        hop, fetch = rates.cluster_hop if tiling.blocks > 1 else rates.block_hop, 0.0
+        travel = rates.cluster_kilobyte * kilobytes * (1 - 1 / tiling.blocks)
+    else:
+        hop = rates.chip_hop + rates.chip_hop_block * tiling.blocks + rates.mail_hop * (tiling.slices > 1)
+        hop += rates.polled_chunk * tiling.chunks
+        travel = rates.chip_kilobyte * kilobytes * tiling.row_warps
+        fetch = rates.round_trip / tiling.early if tiling.early else rates.round_trip + product
+    issue = rates.product_issue * product + rates.cell_issue * cell * min(1, tiling.units / 32)
+    team = cell / min(tiling.teams, schedule.tiles) + rates.handover * product * (tiling.teams == 1)
+    busiest = _slowest(issue, team, travel, fetch)
+    alone = hop + travel + product + rates.cell_on_path * cell
+    loop = _slowest(alone + rates.queue * (schedule.tiles - 1) * busiest, schedule.tiles * busiest) / 1e3
+    rows = 2 * work.cell.slots + work.cell.states + 1 if work.tape else work.cell.gates + 1
+    memory = rows * work.hidden * problem.batch * problem.directions * work.layers * work.dtype.itemsize / _MEMORY_BYTES
+    return _slowest(loop * _waves(problem, schedule, gpu), memory)
 
 
 def estimate(problem: Problem, schedule: Schedule, gpu: Gpu) -> float:
-    t, work = schedule.tiling, schedule.tiling.work
-    warps = t.product_threads / 128
-    product = max(t.fragments * warps * 6.5, (t.fragments - t.held) * t.product_threads / 8) + 100
-    product += t.depth_warps * t.rows / 4 + (t.chunks * warps * 25 if work.scaled and work.backward else 0)
-    cell = (250 + 100 * work.backward + 8 * t.depth_warps * work.received) * max(1, t.units / 48)
-    volume = t.packets // t.slices * schedule.width * 16
-    travel = volume / 11 * (t.blocks - 1) / t.blocks if t.clustered else volume * t.row_warps / 24
-    hop = (300 if t.blocks > 1 else 80) if t.clustered else 1200 * min(t.slices, 2)
-    cycles = max(hop + travel + product + cell, schedule.tiles * max(product, travel, 1.3 * cell / t.teams, t.units * 8))
-    waves = problem.directions // schedule.at_once if work.layers == 1 else 1
-    if t.clustered:
-        resident = next((n for size, n in gpu.clusters if size >= t.blocks), gpu.multiprocessors)
-        waves = ceil_div(schedule.groups * schedule.at_once, resident)
-    return waves * cycles / 1800
+    """With the kernel's start, and less the products that a wavefront takes over from cuBLAS."""
+    start = _waves(problem, schedule, gpu) * (7 + schedule.tiling.fragment_bytes / 3e4)
+    step, fed = step_time(problem, schedule, gpu), problem.layers - 1
+    flops = 2 * problem.batch * problem.cell.gates * problem.hidden_size**2
+    spared = fed * (4 / _USUAL_STEPS + flops * problem.dtype.itemsize / 2 / _PRODUCT_FLOPS)
+    return step + (start + 2 * fed * step) / _USUAL_STEPS - spared

@@ -3,7 +3,6 @@
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from seqfuse.core import products
 from seqfuse.core.contract import Gradients, Layer, Problem, ceil_div
 from seqfuse.cuda import source
-from seqfuse.cuda.tiling import Tiling
+from seqfuse.cuda.tiling import Schedule, Tiling
 from seqfuse.jit.nvrtc import Source
 
 Kernel = Callable[[tuple[int, int, int], Sequence[int]], None]
@@ -25,163 +24,146 @@ def load(text: Source, device: torch.device, threads: int, shared: int, cooperat
     return driver.Kernel(text, device.index, threads, shared, cooperative)
 
 
-class Schedule(NamedTuple):
-    """One pass: its kernel, and how the batch is dealt out."""
-
-    tiling: Tiling
-    groups: int
-    tiles: int  # in a group
-    width: int  # sequences in a tile
-    at_once: int  # sweeps in one launch
-    cost: float = 0.0
-
-
-class _Sweep(NamedTuple):
-    """`Sweep` in kernels/layout.cuh: addresses, where 0 stands for a tensor that is not there."""
-
-    weight_hh: int
-    feed_weight: int
-    bias_ih: int
-    bias_hh: int
-    gates: int
-    output: int
-    gate_gradients: int
-    totals: int
-    mask: int
-    keep: int
-    reverse: bool
-    first: Sequence[int]
-    last: Sequence[int]
-    vectors: Sequence[int]
-
-    def fields(self) -> tuple[int, ...]:
-        return (*self[:-3], *self.first, *self.last, *self.vectors)  # type: ignore[return-value]
-
-
 def _at(tensor: Tensor | None, index: int = 0) -> int:
-    """The address of `tensor[index]`."""
+    """The address of `tensor[index]`, or 0 for a tensor that is not there."""
     if tensor is None:
         return 0
     return tensor.data_ptr() + index * tensor.stride(0) * tensor.itemsize if index else tensor.data_ptr()
 
 
-def _aligned(layer: Layer) -> Layer:
-    """The kernels read the weights 16 bytes at a time. Those of a model whose parameters share one buffer may need a copy."""
-    if not any(own.hh.data_ptr() % 16 or own.ih.data_ptr() % 16 for own in layer.weights):
-        return layer
-    weights = (own._replace(ih=products.padded(own.ih), hh=products.padded(own.hh)) for own in layer.weights)
-    return layer._replace(weights=tuple(weights))
+def _aligned(matrix: Tensor) -> Tensor:
+    """Weights are read 16 bytes at a time, so those that share one buffer with others may need a copy."""
+    return matrix.clone() if matrix.data_ptr() % 16 else matrix
 
 
-@dataclass(frozen=True)
-class Launcher:
-    """A `StackPlan` whose layers, if it has several, run at once."""
+class _Kernels:
+    """Those of one tiling on one device."""
 
-    problem: Problem
-    forward_pass: Schedule
-    backward_pass: Schedule | None
-    _kernels: dict[tuple[str, torch.device], Kernel] = field(default_factory=dict, compare=False, repr=False)
+    def __init__(self, tiling: Tiling, device: torch.device) -> None:
+        self.prepare = load(source.prepare(tiling), device, tiling.prepare_threads, 128, False)
+        self.loop = load(source.recurrence(tiling), device, tiling.threads, tiling.shared_bytes, not tiling.clustered)
+        if tiling.work.backward:
+            self.totals = load(
+                source.totals(tiling.work), device, source.TOTALS_THREADS, 4 * source.TOTALS_THREADS, False
+            )
 
-    @property
-    def cost(self) -> float:
-        return self.forward_pass.cost + (self.backward_pass.cost if self.backward_pass else 0.0)
 
-    def _kernel(self, tiling: Tiling, device: torch.device) -> Kernel:
-        key = ("backward" if tiling.work.backward else "forward", device)
-        if key not in self._kernels:
-            resources = (tiling.threads, tiling.shared_bytes, not tiling.clustered)
-            self._kernels[key] = load(source.recurrence(tiling), device, *resources)
-        return self._kernels[key]
+class Pass:
+    """The time loop of the forward or of the backward pass, with all that does not change from call to call."""
 
-    def _totals_kernel(self, tiling: Tiling, device: torch.device) -> Kernel:
-        key, threads = ("totals", device), source.TOTALS_THREADS
-        if key not in self._kernels:
-            self._kernels[key] = load(source.totals(tiling.work), device, threads, 4 * threads, False)
-        return self._kernels[key]
+    def __init__(self, problem: Problem, schedule: Schedule) -> None:
+        tiling = schedule.tiling
+        self.problem, self.schedule = problem, schedule
+        self.kernels = functools.cache(functools.partial(_Kernels, tiling))
+        self._room = source.sweeps(tiling.work)
+        self._products = schedule.at_once + problem.layers - 1
+        self._loop_grid = (tiling.blocks, schedule.groups, self._products)
+        self._prepare_grid = (tiling.blocks, tiling.row_warps * tiling.depth_warps, self._products)
+        self._fragment_bytes = self._products * tiling.blocks * tiling.fragment_bytes
+        channels = 0 if tiling.clustered else self._products * schedule.groups * schedule.tiles
+        self._channel_bytes = channels * tiling.channel_bytes
+        output_stride = problem.directions * problem.pitch if tiling.work.backward else problem.output_size
+        self._sizes = (
+            problem.batch,
+            schedule.width,
+            schedule.tiles,
+            output_stride,
+            problem.state_dtype == torch.float32,
+        )
 
-    def _sweep(
+    def sweep(
         self,
         layer: Layer,
         direction: int,
-        feed_weight: Tensor | None,
-        gates: Tensor | None,
-        output: int,
+        buffers: tuple[int, int, int, int],
         first: Sequence[Tensor | None] | None,
         last: Sequence[Tensor] | None,
-        gate_gradients: int = 0,
-        totals: int = 0,
-    ) -> _Sweep:
+    ) -> list[int]:
+        """`Sweep` in kernels/arguments.cuh. `buffers` are its gates, output, gate_gradients and totals."""
         weights, absent = layer.weights[direction], [None] * self.problem.cell.states
-        return _Sweep(
-            *(_at(weights.hh), _at(feed_weight), _at(weights.bias_ih), _at(weights.bias_hh)),
-            *(_at(gates, direction), output, gate_gradients, totals),
-            _at(layer.recurrent_mask, direction),
-            _at(layer.dropout and layer.dropout.keep),
-            self.problem.reverse[direction],
-            [_at(part, direction) for part in first or absent],
-            [_at(part, direction) for part in last or absent],
-            [_at(vector) for vector in weights.vectors] or [0],
-        )
+        fields = [_at(weights.bias_ih), _at(weights.bias_hh), *buffers, _at(layer.recurrent_mask, direction)]
+        fields += (_at(layer.dropout and layer.dropout.keep), self.problem.reverse[direction])
+        fields += [_at(part, direction) for part in (*(first or absent), *(last or absent))]
+        return fields + ([_at(vector) for vector in weights.vectors] or [0])
 
-    def _run(self, schedule: Schedule, layer: Layer, output_stride: int, sweeps: Sequence[_Sweep]) -> None:
-        tiling, problem, device = schedule.tiling, self.problem, layer.input.device
-        kernel, depth = self._kernel(tiling, device), schedule.at_once + problem.layers - 1
-        (keep_scale,) = struct.unpack("I", struct.pack("f", layer.dropout.scale if layer.dropout else 1.0))
-        for start in range(0, len(sweeps), schedule.at_once):
-            channels = None
-            if not tiling.clustered:
-                size = depth * schedule.groups * schedule.tiles * tiling.channel_bytes
-                channels = torch.zeros(size, dtype=torch.uint8, device=device)
-            fields = [layer.input.shape[0], problem.batch, schedule.width, schedule.tiles, output_stride]
-            fields += (problem.state_dtype == torch.float32, keep_scale, _at(layer.lengths), _at(layer.reset), _at(channels))
-            for index in range(source.sweeps(tiling.work)):
-                fields += sweeps[start + index % schedule.at_once].fields()
-            kernel((tiling.blocks, schedule.groups, depth), fields)
+    def run(self, bottom: Layer, sweeps: Sequence[list[int]], own: Sequence[Tensor], between: Sequence[Tensor]) -> None:
+        """`own` is each sweep's `weight_hh`, and `between` the `weight_ih` between each two of a wavefront."""
+        steps, device, at_once = bottom.input.shape[0], bottom.input.device, self.schedule.at_once
+        kernels = self.kernels(device)
+        workspace = torch.empty(self._fragment_bytes + self._channel_bytes, dtype=torch.uint8, device=device)
+        fragments, channels = _at(workspace), _at(workspace) + self._fragment_bytes
+        (keep_scale,) = struct.unpack("I", struct.pack("f", bottom.dropout.scale if bottom.dropout else 1.0))
+        for start in range(0, len(sweeps), at_once):
+            matrices = [_aligned(matrix) for matrix in (*own[start : start + at_once], *between)]
+            addresses = [*map(_at, matrices)] + [0] * (2 * self._room - len(matrices))
+            kernels.prepare(self._prepare_grid, [fragments, channels, self._channel_bytes // 16, *addresses])
+            fields = [steps, *self._sizes, keep_scale, _at(bottom.lengths), _at(bottom.reset), channels, fragments]
+            for index in range(self._room):
+                fields += sweeps[start + index % at_once]
+            kernels.loop(self._loop_grid, fields)
+
+
+class Launcher(NamedTuple):
+    """A `StackPlan` whose layers, if it has several, run at once."""
+
+    problem: Problem
+    forward_pass: Pass
+    backward_pass: Pass | None
+    cost: float
 
     def forward(self, layers: Sequence[Layer]) -> None:
-        problem, layers = self.problem, [_aligned(layer) for layer in layers]
-        input_gates, sweeps = products.input_gates(problem, layers[0]), []
-        for index, layer in enumerate(layers):
+        problem, bottom = self.problem, layers[0]
+        if bottom.input.shape[0] * problem.batch >= 2**31:
+            raise ValueError(f"steps x batch must be below 2**31, got {bottom.input.shape[0]} x {problem.batch}")
+        input_gates, sweeps = products.input_gates(problem, bottom), []
+        for layer in layers:
+            gates = input_gates if layer is bottom else layer.tape
             output = _at(layer.output) if problem.training or layer is layers[-1] else 0
-            for direction, weights in enumerate(layer.weights):
-                own_output = output + direction * problem.hidden_size * problem.dtype.itemsize
-                feed_weight, gates = (weights.ih, layer.tape) if index else (None, input_gates)
-                sweeps.append(self._sweep(layer, direction, feed_weight, gates, own_output, layer.initial, layer.final))
-        self._run(self.forward_pass, layers[0], problem.output_size, sweeps)
+            for direction in range(problem.directions):
+                buffers = (
+                    _at(gates, direction),
+                    output + direction * problem.hidden_size * problem.dtype.itemsize,
+                    0,
+                    0,
+                )
+                sweeps.append(self.forward_pass.sweep(layer, direction, buffers, layer.initial, layer.final))
+        own = [weights.hh for layer in layers for weights in layer.weights]
+        self.forward_pass.run(bottom, sweeps, own, [layer.weights[0].ih for layer in layers[1:]])
 
     def backward(self, layers: Sequence[Layer], gradients: Sequence[Gradients]) -> None:
-        problem, schedule, layers = self.problem, self.backward_pass, [_aligned(layer) for layer in layers]
-        assert schedule is not None
-        cell, directions, steps, device = problem.cell, problem.directions, len(layers[0].input), layers[0].input.device
-        upstream = gradients[-1].output
+        problem, backward_pass, bottom = self.problem, self.backward_pass, layers[0]
+        assert backward_pass is not None
+        layers, gradients = layers[::-1], gradients[::-1]  # in the order that gradients flow
+        schedule, cell, device = backward_pass.schedule, problem.cell, bottom.input.device
+        upstream = gradients[0].output
         if upstream is not None:
             upstream = products.padded(upstream.view(-1, problem.hidden_size), problem.pitch)
-        gate_gradients = [products.gate_gradients(problem, steps, device) for _ in layers]
+        gate_gradients = [products.gate_gradients(problem, bottom.input.shape[0], device) for _ in layers]
         wanted = [
-            _at(tensor)
-            for own in reversed(gradients)
+            [_at(tensor) for tensor in (weights.bias_ih, weights.bias_hh, *(weights.vectors or [None]))]
+            for own in gradients
             for weights in own.weights
-            for tensor in (weights.bias_ih, weights.bias_hh, *(weights.vectors or (None,)))
         ]
         rows = schedule.groups * min(schedule.tiling.teams, schedule.tiles) * schedule.width
-        shape = (problem.layers * directions, rows, cell.slots + cell.vectors, problem.pitch)
-        totals = torch.empty(shape, dtype=torch.float32, device=device) if any(wanted) else None
+        shape = (len(wanted), rows, cell.slots + cell.vectors, problem.pitch)
+        totals = torch.empty(shape, dtype=torch.float32, device=device) if any(map(any, wanted)) else None
 
-        sweeps: list[_Sweep] = []
-        for index in reversed(range(len(layers))):
-            layer, own, is_top = layers[index], gradients[index], index == len(layers) - 1
-            for direction in range(directions):
-                sources = (None, layer.tape, _at(upstream, direction)) if is_top else (layers[index + 1].weights[0].ih, layer.tape, 0)
-                results = (own.initial, _at(gate_gradients[index], direction), _at(totals, len(sweeps)))
-                sweeps.append(self._sweep(layer, direction, *sources, own.final, *results))
-        self._run(schedule, layers[0], directions * problem.pitch, sweeps)
+        sweeps: list[list[int]] = []
+        for layer, own, of_gates in zip(layers, gradients, gate_gradients):
+            for direction in range(problem.directions):
+                output = _at(upstream, direction) if layer is layers[0] else 0
+                buffers = (_at(layer.tape, direction), output, _at(of_gates, direction), _at(totals, len(sweeps)))
+                sweeps.append(backward_pass.sweep(layer, direction, buffers, own.final, own.initial))
+        matrices = [weights.hh for layer in layers for weights in layer.weights]
+        backward_pass.run(bottom, sweeps, matrices, [layer.weights[0].ih for layer in layers[:-1]])
 
         if totals is not None:
-            wanted += [0] * (len(wanted) // len(sweeps)) * (source.sweeps(schedule.tiling.work) - len(sweeps))
-            grid = (ceil_div(problem.hidden_size, 32), cell.slots + cell.vectors, len(sweeps))
-            self._totals_kernel(schedule.tiling, device)(grid, [rows, _at(totals), *wanted])
-        for index, (layer, own) in enumerate(zip(layers, gradients)):
-            products.finish_backward(problem.layer(index), layer, own, gate_gradients[index])
+            room = source.sweeps(schedule.tiling.work)
+            addresses = [address for index in range(room) for address in wanted[index % len(wanted)]]
+            grid = (ceil_div(problem.hidden_size, 32), shape[2], len(wanted))
+            backward_pass.kernels(device).totals(grid, [rows, _at(totals), *addresses])
+        for index, (layer, own) in enumerate(zip(layers[::-1], gradients[::-1])):
+            products.finish_backward(problem.layer(index), layer, own, gate_gradients.pop())
 
 
 class OneLayer(NamedTuple):

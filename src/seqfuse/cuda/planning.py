@@ -1,12 +1,13 @@
 """What the two planners share: the tilings worth trying, and the choice among them."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 from seqfuse.core.contract import Declined, Problem, ceil_div
 from seqfuse.core.device import Gpu
 from seqfuse.cuda import cost
-from seqfuse.cuda.launch import Launcher, Schedule
-from seqfuse.cuda.tiling import Tiling, Work
+from seqfuse.cuda.launch import Launcher, Pass
+from seqfuse.cuda.tiling import Schedule, Tiling, Work
 
 Candidates = Callable[[Problem, Work, Gpu], Iterable[Schedule]]
 
@@ -23,22 +24,14 @@ def schedules(
     capacity = next((size for size in _TILE_CAPACITIES if size >= tiles), None)
     if capacity is None:
         return
-    for row_warps, depth_warps in _WARPS:
-        for teams in (count for count in (1, 2, 4) if count <= capacity):
-            tiling = Tiling(work, clustered, units, row_warps, depth_warps, teams, capacity, slices)
-            if row_warps > 2 and not clustered and tiling.chunks > 2:  # each row of warps reads all packets from L2
-                continue
-            if fitted := tiling.fitted(gpu):
-                yield Schedule(fitted, ceil_div(problem.batch, tiles * width), tiles, width, at_once)
-
-
-def _cheapest(problem: Problem, gpu: Gpu, candidates: Candidates, backward: bool, objection: str) -> Schedule:
-    found = candidates(problem, Work.of(problem, backward), gpu)
-    priced = (schedule._replace(cost=cost.estimate(problem, schedule, gpu)) for schedule in found)
-    best = min(priced, key=lambda schedule: schedule.cost, default=None)
-    if best is None:
-        raise Declined(objection)
-    return best
+    groups = ceil_div(problem.batch, tiles * width)
+    # With few tiles, packets that were asked for early would not have been written yet.
+    early_turns = (0,) if clustered or capacity == 1 else (0, 1) if capacity < 6 else (0, 1, 2)
+    for (row_warps, depth_warps), teams, early in itertools.product(_WARPS, (1, 2, 4), early_turns):
+        if teams > capacity or (row_warps > 2 and not clustered):  # each row of warps reads all packets from L2
+            continue
+        if tiling := Tiling(work, clustered, units, row_warps, depth_warps, teams, capacity, slices, early).fitted(gpu):
+            yield Schedule(tiling, groups, tiles, width, at_once)
 
 
 def choose(problem: Problem, gpu: Gpu, candidates: Candidates, objection: str) -> Launcher:
@@ -49,5 +42,12 @@ def choose(problem: Problem, gpu: Gpu, candidates: Candidates, objection: str) -
         raise Declined("it does one product a step, and this layer has two")
     if not problem.tf32:
         raise Declined("TF32 is off, and it rounds the operands of its products")
-    forward = _cheapest(problem, gpu, candidates, False, objection)
-    return Launcher(problem, forward, _cheapest(problem, gpu, candidates, True, objection) if problem.training else None)
+    passes, total = [], 0.0
+    for backward in (False, True)[: 1 + problem.training]:
+        costs = {way: cost.estimate(problem, way, gpu) for way in candidates(problem, Work.of(problem, backward), gpu)}
+        if not costs:
+            raise Declined(objection)
+        best = min(costs, key=costs.__getitem__)
+        passes.append(Pass(problem, best))
+        total += costs[best]
+    return Launcher(problem, passes[0], passes[1] if problem.training else None, total)

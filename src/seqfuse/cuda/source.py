@@ -46,12 +46,14 @@ def _source(name: str, generated: Mapping[str, str]) -> Source:
     return Source(name, _files()[f"{name}.cu"], (*headers.items(), *generated.items()))
 
 
-def recurrence(tiling: Tiling) -> Source:
+def _tiling_config(tiling: Tiling) -> str:
     work, registers = tiling.work, tiling.registers
-    constants = {name.upper(): getattr(work, name) for name in ("backward", "tape", "resets", "masked", "dropout", "layers")}
+    constants = {
+        name.upper(): getattr(work, name) for name in ("backward", "tape", "resets", "masked", "dropout", "layers")
+    }
     for name in (
         *("units", "blocks", "row_warps", "depth_warps", "teams", "tiles", "slices", "held", "ahead", "early", "lead"),
-        *("threads", "shared_bytes", "channel_bytes"),
+        *("threads", "prepare_threads", "shared_bytes", "channel_bytes"),
     ):
         constants[name.upper()] = getattr(tiling, name)
     constants |= {f"{role.upper()}_REGISTERS": count for role, count in registers._asdict().items()}
@@ -60,7 +62,18 @@ def recurrence(tiling: Tiling) -> Source:
         f'#define PASS "{"backward" if work.backward else "forward"}.cuh"',
         f"#define CLUSTER_SHAPE {'CLUSTER_OF(BLOCKS)' if tiling.blocks > 1 else ''}",
     ]
-    generated = {"config.cuh": "\n".join(config), "cell.cuh": printer.header(work.cell, work.backward)}
+    return "\n".join(config)
+
+
+def prepare(tiling: Tiling) -> Source:
+    return _source("prepare", {"config.cuh": _tiling_config(tiling)})
+
+
+def recurrence(tiling: Tiling) -> Source:
+    generated = {
+        "config.cuh": _tiling_config(tiling),
+        "cell.cuh": printer.header(tiling.work.cell, tiling.work.backward),
+    }
     return _source("cluster" if tiling.clustered else "wide", generated)
 
 

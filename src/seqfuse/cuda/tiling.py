@@ -1,5 +1,6 @@
 """How one kernel divides its work, and what that needs of a multiprocessor. kernels/layout.cuh explains the words."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,6 +12,11 @@ from seqfuse.core.graph import Equations
 
 WARP, WARPGROUP = 32, 128
 _RELAY_REGISTERS = 40
+
+
+@functools.cache
+def _operations(cell: Equations, backward: bool) -> int:
+    return len((cell.backward if backward and cell.backward else cell.forward).nodes)
 
 
 class Work(NamedTuple):
@@ -34,6 +40,10 @@ class Work(NamedTuple):
     @property
     def scaled(self) -> bool:
         return self.dtype == torch.float32
+
+    @property
+    def operations(self) -> int:
+        return _operations(self.cell, self.backward)
 
     @property
     def sent(self) -> int:
@@ -63,6 +73,7 @@ class Tiling:
     teams: int
     tiles: int  # at most
     slices: int = 1
+    early: int = 0  # turns by which packets are asked for early; each takes a set of registers
     # Set by `fitted`.
     held: int = 0
     ahead: int = 4
@@ -93,11 +104,6 @@ class Tiling:
         return self.strips * self.chunks * 2
 
     @property
-    def early(self) -> bool:
-        """Whether the next tile's packets are asked for early, which takes a second set of registers."""
-        return not self.clustered and self.tiles > 1 and self.chunks <= 6
-
-    @property
     def lead(self) -> int:
         """Steps that a layer of a wavefront may run ahead. The shorter a step, the more pass before word comes back."""
         return 8 if self.tiles <= 4 else 4
@@ -123,6 +129,15 @@ class Tiling:
         return self.product_threads + self._cell_threads + self._relay_threads
 
     @property
+    def prepare_threads(self) -> int:
+        return WARP * min(ceil_div(self.strips * self.chunks, 2), 16)
+
+    @property
+    def fragment_bytes(self) -> int:
+        """The size of `Fragments` in kernels/weights.cuh."""
+        return self.product_threads * (16 * self.fragments + 4)
+
+    @property
     def _tile_bytes(self) -> int:
         return round_up(self.packets, 4) * 8 * 16
 
@@ -142,7 +157,9 @@ class Tiling:
         overflow = (self.fragments - self.held) * self.product_threads * 16
         partials = self.teams * (self.depth_warps * 32 * (2 * round_up(self.row_warps * self.strips * 8, 16) + 20) + 8)
         packer = work.sent * (seats + 4) * pair if work.sent > 1 else 0
-        carried = (self.tiles if self.tiles > self.teams else 1) * self.team_threads * (8 * (cell.states + work.masked) + 4)
+        carried = (
+            (self.tiles if self.tiles > self.teams else 1) * self.team_threads * (8 * (cell.states + work.masked) + 4)
+        )
         fetched = cell.slots + cell.states + 1 if work.backward else cell.gates
         ring = self.ahead * seats * (fetched * pair + 4 * (work.resets + 2 * work.dropout))
         return inboxes + overflow + partials + packer + carried + ring + 512
@@ -151,7 +168,16 @@ class Tiling:
         """What a thread that multiplies needs besides its weights."""
         sums = 16 if self.strips % 4 == 0 else 4 * max(self.strips, 4)
         scales = self.chunks + 8 if self.work.scaled else 0
-        return 4 * self.chunks * (1 + self.early) + sums + scales + (24 if self.clustered or self.packets // self.slices % (4 * self.depth_warps) == 0 else 24 + 2 * self.chunks)
+        return (
+            4 * self.chunks * (1 + self.early)
+            + sums
+            + scales
+            + (
+                24
+                if self.clustered or self.packets // self.slices % (4 * self.depth_warps) == 0
+                else 24 + 2 * self.chunks
+            )
+        )
 
     def _cell_registers(self) -> int:
         work, cell = self.work, self.work.cell
@@ -178,3 +204,13 @@ class Tiling:
             if tiling.shared_bytes <= gpu.shared_memory:
                 return tiling
         return None
+
+
+class Schedule(NamedTuple):
+    """One pass: its kernel, and how the batch is dealt out."""
+
+    tiling: Tiling
+    groups: int
+    tiles: int  # in a group
+    width: int  # sequences in a tile
+    at_once: int  # sweeps in one launch

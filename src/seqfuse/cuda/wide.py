@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from seqfuse.core.contract import Declined, Plan, Problem, StackPlan, ceil_div, round_up
 from seqfuse.core.device import Gpu
 from seqfuse.cuda import planning
-from seqfuse.cuda.launch import OneLayer, Schedule
-from seqfuse.cuda.tiling import Work
+from seqfuse.cuda.launch import OneLayer
+from seqfuse.cuda.tiling import Schedule, Work
 
 _MOST_LAYERS = 16  # a kernel's arguments hold them all
 

@@ -14,7 +14,7 @@ from seqfuse.cuda import launch
 from seqfuse.jit import cache
 
 HEADERS = {name: (Path(__file__).parent / name).read_text() for name in ("ptx.cuh", "threads.h")}
-FLAGS = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
+FLAGS = ["-std=c++17", "-Og", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
 FLAGS += ["-fsanitize=alignment,bounds", "-fno-sanitize-recover=all"]
 MAIN = """
 static const Arguments* arguments;

@@ -3,7 +3,7 @@
 // There are no flags and no fences. Every 8 or 16 bytes carry a tag, a bit that flips each time their ring comes round,
 // and a reader polls the data itself until the tag is that of its step. The rings start out as zeros.
 #pragma once
-#include "weights.cuh"
+#include "arguments.cuh"
 
 // Within a sweep, two slots are enough for the reason that cluster.cu gives. Between the layers of a wavefront the
 // writer runs ahead, by up to LEAD steps.

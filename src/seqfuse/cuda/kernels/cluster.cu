@@ -89,12 +89,12 @@ KERNEL(THREADS) CLUSTER_SHAPE cluster(const __grid_constant__ Arguments args) {
   const u32 warp = warp_index();
   if (warp < PRODUCT_WARPS) {
     resize_registers<LAUNCH_REGISTERS, PRODUCT_REGISTERS>();
-    multiply(args, sweep.weight_hh, ClusterSource{shared, width}, shared.overflow, shared.partials, TEAM_THREADS);
+    multiply(args, ClusterSource{shared, width}, shared.overflow, shared.partials, TEAM_THREADS);
     if constexpr (BLOCKS > 1) sync_cluster();  // no block leaves while packets are under way
   } else {
     resize_registers<LAUNCH_REGISTERS, CELL_REGISTERS>();
     const Seat seat(warp - PRODUCT_WARPS);
-    if (seat.has_work(args)) run_cells(args, sweep, seat, shared.teams, ClusterLink{args, seat, shared});
+    if (seat.has_work(args.tiles)) run_cells(args, sweep, seat, shared.teams, ClusterLink{args, seat, shared});
     if constexpr (BLOCKS > 1) sync_cluster();
   }
 }

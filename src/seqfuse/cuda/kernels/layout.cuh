@@ -1,4 +1,4 @@
-// How the work is divided, and what a launch is told. docs/architecture.md draws the picture.
+// How the work is divided. docs/architecture.md draws the picture.
 //
 // BLOCKS blocks run one sweep (one direction of one layer) for a group of sequences, and each owns UNITS units.
 // The group is cut into tiles of up to 8 sequences, the width of one mma. Tiles do not depend on each other, so while
@@ -21,37 +21,6 @@ constexpr int RECEIVED = BACKWARD ? 1 : GATES;
 constexpr int PRODUCT_WARPS = ROW_WARPS * DEPTH_WARPS, PRODUCT_THREADS = PRODUCT_WARPS * 32;
 constexpr int TEAM_THREADS = UNITS / 2 * 8;
 constexpr int CELL_THREADS = TEAMS * TEAM_THREADS;
-
-struct Sweep {
-  const Real* weight_hh;
-  const Real* feed_weight;  // in a wavefront: the weight_ih between this sweep and the one that feeds it
-  const Real* bias_ih;
-  const Real* bias_hh;
-  Real* gates;                // [T, B, rows, PITCH]: the tape, or the input gates alone
-  Real* output;               // [T, B, output_stride]; backward: its gradient, with rows of PITCH
-  Real* gate_gradients;       // [T, B, GRADIENT_ROWS, PITCH]
-  float* totals;              // [groups, TEAMS, width, SLOTS + VECTORS, PITCH]: gradients summed over the steps
-  const float* mask;          // [B, HIDDEN]: recurrent dropout
-  const u8* keep;             // [T, B, HIDDEN]: dropout on the output
-  alignas(8) u32 reverse;
-  const void* first[STATES];  // [B, HIDDEN]: the initial state; backward: the gradient of the final one
-  void* last[STATES];         // [B, HIDDEN]: the final state; backward: the gradient of the initial one
-  const Real* vectors[at_least_one(VECTORS)];
-};
-
-struct Arguments {
-  alignas(8) u32 steps;  // steps * batch fits 32 bits too
-  alignas(8) u32 batch;
-  alignas(8) u32 width;  // sequences in a tile
-  alignas(8) u32 tiles;  // in a group; at most TILES
-  alignas(8) u32 output_stride;
-  alignas(8) u32 float_states;  // are `first` and `last` float32, whatever Real is?
-  alignas(8) float keep_scale;
-  const int* lengths;
-  const u8* reset;  // [T, B]
-  void* channels;   // wide.cu's, zeroed
-  Sweep sweeps[SWEEPS];
-};
 
 // One step of one tile. Steps count in the order that they are run, whichever way that is in time.
 struct Turn {
@@ -81,7 +50,7 @@ struct Seat {
         pair(index % (UNITS / 2)),
         unit(blockIdx.x * UNITS + 2 * pair) {}
 
-  INLINE bool has_work(const Arguments& args) const { return team < min(u32{TEAMS}, args.tiles); }
+  INLINE bool has_work(u32 tiles) const { return team < min(u32{TEAMS}, tiles); }
   INLINE bool has_unit(int i) const { return BLOCKS * UNITS == HIDDEN || unit + i < HIDDEN; }
   INLINE bool in_pitch() const { return BLOCKS * UNITS == PITCH || unit < PITCH; }
 

@@ -1,6 +1,6 @@
 // The warps that multiply, and the shared memory through which their sums reach a team.
 #pragma once
-#include "weights.cuh"
+#include "arguments.cuh"
 
 // One tile's sums for each team, still in DEPTH_WARPS parts.
 class Partials {
@@ -55,29 +55,31 @@ class Partials {
 // The life of a warp that multiplies. `source.ask(turn, packets)` may start to load a tile's operand, and
 // `source.take(turn, packets)` completes it.
 template <class Source>
-INLINE void multiply(const Arguments& args, const Real* matrix, const Source& source, Overflow& overflow, Partials& partials, int readers) {
+INLINE void multiply(const Arguments& args, const Source& source, Overflow& overflow, Partials& partials, int readers) {
   const Lane lane;
-  const Weights weights(matrix, lane, overflow);
-  Turn turn = {0, 0};
+  const Weights weights(args.fragments[blockIdx.z * BLOCKS + blockIdx.x], overflow);
+  Turn turn = {0, 0}, coming = turn;
   u32 parities = ~0u;
-  const auto run = [&](Packet (&packets)[CHUNKS], Packet (&coming)[CHUNKS]) {
-    const Turn next = turn.next(0, 1, args.tiles);
-    const u32 team = turn.tile % TEAMS;
-    if constexpr (TILES <= TEAMS) partials.claim(team, parities >> team & 1);  // long since free: no wait for the team
-    source.take(turn, packets);
-    if constexpr (EARLY) source.ask(next, coming);
-    weights.times(packets, [&](int strip, int s, const Vector<Pair, TWINS>& sums) {
-      if (TILES > TEAMS && strip == 0 && s == 0) partials.claim(team, parities >> team & 1);
+
+  // Sets of registers take turns, since a copy from one to another would have to wait for its load.
+  constexpr int SETS = EARLY + 1;
+  Packet packets[SETS][CHUNKS];
+  const auto ask = [&](int set) { source.ask(coming, packets[set]), coming = coming.next(0, 1, args.tiles); };
+  UNROLLED(set, at_least_one(EARLY)) ask(set);
+
+  for (;;) UNROLLED(set, SETS) {
+    const u32 team = turn.tile % TEAMS, parity = parities >> team & 1;
+    if constexpr (TILES <= TEAMS) partials.claim(team, parity);  // long since free: there is no need to put it off
+    source.take(turn, packets[set]);
+    if constexpr (EARLY > 0) ask((set + EARLY) % SETS);
+    weights.times(packets[set], [&](int strip, int s, const Vector<Pair, TWINS>& sums) {
+      if (TILES > TEAMS && strip == 0 && s == 0) partials.claim(team, parity);
       partials.put(team, lane, strip, s, sums);
     });
     partials.announce(team, readers);
-    if constexpr (!EARLY) source.ask(next, coming);
+    if constexpr (EARLY == 0) ask(set);
     parities ^= 1 << team;
-    turn = next;
-    return turn.step < args.steps;
-  };
-  // Two sets of registers take turns, since a copy from one to the other would have to wait for the load.
-  Packet even[CHUNKS], odd[CHUNKS];
-  source.ask(turn, even);
-  while (EARLY ? run(even, odd) && run(odd, even) : run(even, even)) {}
+    turn = turn.next(0, 1, args.tiles);
+    if (turn.step == args.steps) return;
+  }
 }

@@ -1,6 +1,6 @@
 // What the forward and the backward pass have in common: a thread's sequences, and its reads from global memory.
 #pragma once
-#include "layout.cuh"
+#include "arguments.cuh"
 
 using Flags = Vector<bool, 2>;
 

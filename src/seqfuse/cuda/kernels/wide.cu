@@ -109,7 +109,6 @@ class WideLink {
 KERNEL(THREADS) wide(const __grid_constant__ Arguments args) {
   Shared& shared = *static_cast<Shared*>(shared_memory());
   const bool between = WAVEFRONT && blockIdx.z >= LAYERS;
-  const Sweep& sweep = args.sweeps[between ? blockIdx.z - LAYERS + 1 : blockIdx.z];
   Slot* slots = channels_of(args, blockIdx.z);
   const int readers = between || SLICES > 1 ? RELAY_THREADS : TEAM_THREADS;
   if (threadIdx.x == 0) shared.partials.init(readers);
@@ -121,7 +120,7 @@ KERNEL(THREADS) wide(const __grid_constant__ Arguments args) {
     resize_registers<LAUNCH_REGISTERS, PRODUCT_REGISTERS>();
     const bool borrowed = between && ONE_STREAM;  // forward, a step's output is published as the next step's h
     const PacketReader packets(args, borrowed ? channels_of(args, blockIdx.z - LAYERS) : slots, borrowed && !BACKWARD);
-    multiply(args, between ? sweep.feed_weight : sweep.weight_hh, packets, shared.overflow, shared.partials, readers);
+    multiply(args, packets, shared.overflow, shared.partials, readers);
   } else if (SLICES > 1 && warp >= (THREADS - RELAY_THREADS) / 32) {
     resize_registers<LAUNCH_REGISTERS, RELAY_REGISTERS>();
     relay(args, threadIdx.x, shared.partials, slots);
@@ -130,10 +129,10 @@ KERNEL(THREADS) wide(const __grid_constant__ Arguments args) {
     const Seat seat(warp - PRODUCT_WARPS);
     if (between) {
       if (SLICES == 1 && warp < PRODUCT_WARPS + RELAY_THREADS / 32) relay(args, seat.thread, shared.partials, slots);
-    } else if (seat.has_work(args)) {
+    } else if (seat.has_work(args.tiles)) {
       // Nobody waits for a warp without a sequence. Unless its team's barrier holds it in step, it would miss its mail.
       if (SLICES > 1 && !__any_sync(ALL_LANES, seat.column < args.width)) return;
-      run_cells(args, sweep, seat, shared.teams, WideLink(args, seat, shared));
+      run_cells(args, args.sweeps[blockIdx.z], seat, shared.teams, WideLink(args, seat, shared));
     }
   }
 }

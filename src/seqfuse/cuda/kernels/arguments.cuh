@@ -1,0 +1,33 @@
+// What a launch of a time loop is told. Python writes it as 64-bit fields.
+#pragma once
+#include "weights.cuh"
+
+struct Sweep {
+  const Real* bias_ih;
+  const Real* bias_hh;
+  Real* gates;                // [T, B, rows, PITCH]: the tape, or the input gates alone
+  Real* output;               // [T, B, output_stride]; backward: its gradient, with rows of PITCH
+  Real* gate_gradients;       // [T, B, GRADIENT_ROWS, PITCH]
+  float* totals;              // [groups, TEAMS, width, SLOTS + VECTORS, PITCH]: gradients summed over the steps
+  const float* mask;          // [B, HIDDEN]: recurrent dropout
+  const u8* keep;             // [T, B, HIDDEN]: dropout on the output
+  alignas(8) u32 reverse;
+  const void* first[STATES];  // [B, HIDDEN]: the initial state; backward: the gradient of the final one
+  void* last[STATES];         // [B, HIDDEN]: the final state; backward: the gradient of the initial one
+  const Real* vectors[at_least_one(VECTORS)];
+};
+
+struct Arguments {
+  alignas(8) u32 steps;  // steps * batch fits 32 bits too
+  alignas(8) u32 batch;
+  alignas(8) u32 width;  // sequences in a tile
+  alignas(8) u32 tiles;  // in a group; at most TILES
+  alignas(8) u32 output_stride;
+  alignas(8) u32 float_states;  // are `first` and `last` float32, whatever Real is?
+  alignas(8) float keep_scale;
+  const int* lengths;
+  const u8* reset;             // [T, B]
+  void* channels;              // wide.cu's, zeroed
+  const Fragments* fragments;  // [products, BLOCKS]
+  Sweep sweeps[SWEEPS];
+};
