@@ -13,6 +13,13 @@ def test_the_median_ignores_one_slow_call(monkeypatch):
     assert timing.plain_ms(lambda: None, torch.device("cpu"), seconds=0) == 6.0
 
 
+def test_the_sides_take_turns(monkeypatch):
+    order = []
+    monkeypatch.setattr(timing, "_sample", lambda call, device, count: order.append(call) or float(call))
+    assert timing.in_turns([1, 2], torch.device("cpu"), seconds=0) == [1, 2]
+    assert order == [1, 2] * 3
+
+
 def test_host_time_counts_in_a_plain_call(device):
     assert 20 <= timing.plain_ms(lambda: time.sleep(0.021), torch.device(device), seconds=0) < 2000
 

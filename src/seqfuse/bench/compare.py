@@ -88,11 +88,9 @@ def compare(
     device = setting.device
     calls = {"": ours, "torch": peer, **(others or {})}
     peaks, plain, replayed = {}, {}, {}
-    for side, call in calls.items():
-        if setting.plain or device.type != "cuda":
-            if side in ("", "torch"):
-                peaks[side] = timing.peak_bytes(call, device)
-            plain[side] = timing.plain_ms(call, device, setting.seconds)
+    if setting.plain or device.type != "cuda":
+        peaks = {side: timing.peak_bytes(calls[side], device) for side in ("", "torch")}
+        plain = dict(zip(calls, timing.in_turns(list(calls.values()), device, setting.seconds)))
     if device.type == "cuda":
         replayed = {side: timing.replayed_ms(call, device, setting.seconds) for side, call in calls.items()}
     return Measurement(

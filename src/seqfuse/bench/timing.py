@@ -6,13 +6,14 @@ import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
-_FEWEST_SAMPLES = 3
-_PATIENCE_MS = 2000  # calls this long in all vary too little to be worth waiting for more
+_FEWEST_TURNS = 3
+_TURN_SECONDS = 0.3
+_PATIENCE_MS = 2000  # a side gets fewer turns once its calls have taken this long, and twice what was asked
 # Shorter calls are timed several in a row, so that the clock's own cost stays out of the figure.
 _SHORTEST_SAMPLE_MS = 0.4
 
@@ -35,16 +36,30 @@ def _sample(call: Callable[[], object], device: torch.device, count: int) -> flo
     return start.elapsed_time(end)
 
 
+def in_turns(calls: Sequence[Callable[[], object]], device: torch.device, seconds: float) -> list[float]:
+    """The median times of calls that have run before, each over `seconds` and at least three samples.
+
+    The calls take turns, so that a machine whose speed drifts favours none of them.
+    """
+    turns = max(_FEWEST_TURNS, round(seconds / _TURN_SECONDS))
+    samples: list[list[float]] = [[] for _ in calls]
+    for turn in range(turns):
+        for call, own in zip(calls, samples):
+            if device.type == "cpu" and (len(calls) > 1 or not turn):
+                time.sleep(min(seconds, 0.2))  # the threads of whichever runtime ran last stop spinning
+            deadline = time.perf_counter() + seconds / turns
+            while True:
+                count = max(1, int(_SHORTEST_SAMPLE_MS / max(own[-1], 1e-3))) if own else 1
+                own.append(_sample(call, device, count) / count)
+                if time.perf_counter() >= deadline:
+                    break
+        if sum(map(sum, samples)) > len(calls) * max(_PATIENCE_MS, seconds * 2e3):
+            break
+    return list(map(statistics.median, samples))
+
+
 def plain_ms(call: Callable[[], object], device: torch.device, seconds: float) -> float:
-    """The median time of a call that has run before, over `seconds` and at least three samples."""
-    if device.type == "cpu":
-        time.sleep(min(seconds, 0.2))  # the threads of whichever runtime ran last stop spinning
-    deadline = time.perf_counter() + seconds
-    samples = [_sample(call, device, 1)]
-    while (len(samples) < _FEWEST_SAMPLES and sum(samples) < _PATIENCE_MS) or time.perf_counter() < deadline:
-        count = max(1, int(_SHORTEST_SAMPLE_MS / max(samples[-1], 1e-3)))
-        samples.append(_sample(call, device, count) / count)
-    return statistics.median(samples)
+    return in_turns([call], device, seconds)[0]
 
 
 @functools.cache
