@@ -1,5 +1,4 @@
 import pytest
-
 from support import emulator
 from support.gpus import H100, planning_for
 

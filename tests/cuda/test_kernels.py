@@ -5,12 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
-
-from seqfuse.cells import GRU, LSTM, RNN_RELU, RNN_TANH
-from seqfuse.cuda import cost
-from seqfuse.ops import paths
 from support.cells import EVERY_OPERATION, PEEPHOLE, SLSTM
 from support.stacks import EVERYTHING, check_path, random_call
+
+import seqfuse
+from seqfuse.cells import GRU, LSTM, RNN_RELU, RNN_TANH
+from seqfuse.cuda import cost, planning
+from seqfuse.ops import paths
+from seqfuse.ops.recurrence import recurrence
 
 PATHS = ("cluster", "wide")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,7 +29,10 @@ def preferring(**wishes):
         return estimate(problem, schedule, gpu) + 1e3 * misses + 1e6 * (problem.layers != layers)
 
     paths.choose.cache_clear()
-    with mock.patch.object(cost, "estimate", biased):
+    with (
+        mock.patch.object(cost, "estimate", biased),
+        mock.patch.object(planning, "_cheapest", planning._cheapest.__wrapped__),
+    ):
         yield
     paths.choose.cache_clear()
 
@@ -59,10 +64,12 @@ def test_other_cells(device, path, cell):
 @pytest.mark.parametrize(
     ("path", "wishes"),
     [
-        ("cluster", dict(blocks=1, teams=2)),
-        ("cluster", dict(blocks=3, teams=1, row_warps=2, depth_warps=4)),
-        ("wide", dict(units=8, teams=4, slices=4)),
-        ("wide", dict(units=24, teams=1, slices=2)),
+        ("cluster", {"blocks": 1, "teams": 2}),
+        ("cluster", {"blocks": 3, "teams": 1, "row_warps": 2, "depth_warps": 4}),
+        ("cluster", {"blocks": 2, "gang": 2, "teams": 1}),
+        ("wide", {"units": 8, "teams": 4, "slices": 4}),
+        ("wide", {"units": 16, "gang": 2, "teams": 2, "depth": 2, "slices": 1}),
+        ("wide", {"units": 24, "teams": 1, "depth": 2, "gang": 1, "slices": 2}),
     ],
     ids=str,
 )
@@ -73,18 +80,29 @@ def test_tilings(device, path, wishes):
 
 
 @pytest.mark.parametrize(
-    ("cell", "dtype", "slices", "options"),
+    ("cell", "dtype", "slices", "gang", "options"),
     [
-        (LSTM, torch.float16, 1, {}),
-        (LSTM, torch.float32, 2, dict(dropout=True, reverse=(True,), **EVERYTHING)),
-        (GRU, torch.bfloat16, 2, dict(dropout=True, state_dtype=torch.float32, **EVERYTHING)),
+        (LSTM, torch.float16, 1, 1, {}),
+        (LSTM, torch.float32, 2, 2, dict(dropout=True, reverse=(True,), **EVERYTHING)),
+        (GRU, torch.bfloat16, 2, 1, dict(dropout=True, state_dtype=torch.float32, **EVERYTHING)),
     ],
     ids=["lstm", "lstm with everything", "gru with everything"],
 )
-def test_wavefront(device, cell, dtype, slices, options):
+def test_wavefront(device, cell, dtype, slices, gang, options):
     """With enough steps for every ring to come round twice."""
-    with preferring(layers=3, units=16, slices=slices):
-        check_path("wide", *random_call(cell, 19, 13, 5, 27, dtype=dtype, device=device, layers=3, **options))
+    batch = 13 if device == "cpu" else 190
+    with preferring(layers=3, units=16, slices=slices, gang=gang):
+        check_path("wide", *random_call(cell, 19, batch, 5, 27, dtype=dtype, device=device, layers=3, **options))
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_tape_survives_until_its_last_use(device, path):
+    stack, call = random_call(GRU, 7, 11, 9, 48, device=device, reverse=BOTH, **EVERYTHING)
+    leaves = [tensor.requires_grad_() for tensor in (call.input, *call.parameters)]
+    with seqfuse.use_path(path):
+        loss = recurrence(stack, call)[0].square().sum()
+    first, second, last = (torch.autograd.grad(loss, leaves, retain_graph=keep) for keep in (True, True, False))
+    assert all(torch.equal(a, b) and torch.equal(a, c) for a, b, c in zip(first, second, last))
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -1,4 +1,4 @@
-"""What only a GPU can show: the real shapes, other GPUs' plans, and that kernels which wait for each other never hang."""
+"""What only a GPU can show: real shapes, other GPUs' plans, and that kernels which wait for others never hang."""
 
 import random
 import subprocess
@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support import gpus
+from support.stacks import EVERYTHING, check_path, random_call, results
 
 import seqfuse
 from seqfuse.cells import GRU, LSTM
 from seqfuse.ops.recurrence import recurrence
-from support import gpus
-from support.stacks import EVERYTHING, check_path, random_call, results
 
 pytestmark = pytest.mark.gpu
 BOTH = (False, True)
@@ -25,14 +25,14 @@ def call_of(cell, hidden, batch, steps=12, **options):
 @pytest.mark.parametrize(
     ("path", "cell", "hidden", "batch", "options"),
     [
-        ("cluster", LSTM, 511, 67, dict(dtype=torch.float32, reverse=BOTH)),
-        ("cluster", LSTM, 128, 2100, dict(dtype=torch.bfloat16, reverse=BOTH)),
-        ("cluster", GRU, 650, 9, dict(dtype=torch.float16)),
-        ("wide", LSTM, 1024, 61, dict(dtype=torch.float32, reverse=BOTH)),
-        ("wide", GRU, 2048, 30, dict(dtype=torch.float16, reverse=BOTH)),
-        ("wide", LSTM, 1001, 3, dict(dtype=torch.bfloat16)),
-        ("wide", LSTM, 512, 64, dict(dtype=torch.float16, layers=4, dropout=True, steps=20)),
-        ("wide", GRU, 649, 20, dict(dtype=torch.float32, layers=2, dropout=True, steps=20)),
+        ("cluster", LSTM, 511, 67, {"dtype": torch.float32, "reverse": BOTH}),
+        ("cluster", LSTM, 128, 2100, {"dtype": torch.bfloat16, "reverse": BOTH}),
+        ("cluster", GRU, 650, 9, {"dtype": torch.float16}),
+        ("wide", LSTM, 1024, 61, {"dtype": torch.float32, "reverse": BOTH}),
+        ("wide", GRU, 2048, 30, {"dtype": torch.float16, "reverse": BOTH}),
+        ("wide", LSTM, 1001, 3, {"dtype": torch.bfloat16}),
+        ("wide", LSTM, 512, 64, {"dtype": torch.float16, "layers": 4, "dropout": True, "steps": 20}),
+        ("wide", GRU, 649, 20, {"dtype": torch.float32, "layers": 2, "dropout": True, "steps": 20}),
     ],
 )
 def test_large_shapes(path, cell, hidden, batch, options):

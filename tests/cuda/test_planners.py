@@ -1,4 +1,4 @@
-"""The planners are pure functions, so they are tested for GPUs that are not here. So is what they choose, by compiling it."""
+"""The planners, for GPUs that are not here, and whether the kernels that they choose compile."""
 
 import json
 import re
@@ -8,6 +8,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import gpus
+from support.cells import EVERY_OPERATION, RESET_FIRST_GRU, SLSTM
 
 from seqfuse import cells
 from seqfuse.core.contract import Declined, Problem
@@ -15,8 +17,6 @@ from seqfuse.cuda import cluster, source, wide
 from seqfuse.cuda.launch import Launcher, OneLayer
 from seqfuse.jit import nvrtc
 from seqfuse.ops.paths import choose_for
-from support import gpus
-from support.cells import EVERY_OPERATION, RESET_FIRST_GRU, SLSTM
 
 WORKLOADS = {w["name"]: w for w in json.loads((resources.files("seqfuse.bench") / "workloads.json").read_text())}
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -28,7 +28,7 @@ def problem(cell=cells.LSTM, hidden=128, batch=16, dtype=torch.float16, **option
 
 def workload(name, dtype, **options):
     w = WORKLOADS[name]
-    options |= dict(reverse=(False, True)[: 1 + w["bidirectional"]], layers=w["layers"], training=True)
+    options |= {"reverse": (False, True)[: 1 + w["bidirectional"]], "layers": w["layers"], "training": True}
     return problem(getattr(cells, w["cell"]), w["hidden"], w["batch"], dtype, **options)
 
 
@@ -51,6 +51,7 @@ def assert_fits(schedule, problem, gpu):
     assert tiling.threads <= 1024 and tiling.threads * registers.launch <= gpu.registers
     assert gpu.capability == (9, 0) or len(set(registers)) == 1
     if tiling.clustered:
+        assert schedule.groups < 2**16
         assert tiling.blocks <= max(dict(gpu.clusters), default=1)
     else:
         assert tiling.blocks * schedule.groups * (schedule.at_once + tiling.work.layers - 1) <= gpu.multiprocessors
@@ -118,9 +119,9 @@ def test_any_plan_fits_its_gpu(gpu, cell, hidden, batch, dtype, layers, bidirect
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("hidden", [1, 7, 129, 255, 383, 511, 512])
-@pytest.mark.parametrize("batch", [1, 63, 100_000])
+@pytest.mark.parametrize("batch", [1, 63, 1_000_000])
 def test_a_cluster_takes_any_batch_up_to_hidden_512(dtype, hidden, batch):
-    options = dict(reverse=(False, True), training=True, reset=True, recurrent_dropout=True)
+    options = {"reverse": (False, True), "training": True, "reset": True, "recurrent_dropout": True}
     asked = problem(cells.LSTM, hidden, batch, dtype, **options)
     for schedule in schedules(cluster.plan(asked, gpus.H100)):
         assert_fits(schedule, asked, gpus.H100)
@@ -135,10 +136,10 @@ def test_batches_share_a_few_kernels():
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        (dict(dtype=torch.float32, tf32=False), "TF32 is off"),
-        (dict(proj_size=16), "two"),
-        (dict(cell=RESET_FIRST_GRU), "two"),
-        (dict(hidden=8192), "do not fit"),
+        ({"dtype": torch.float32, "tf32": False}, "TF32 is off"),
+        ({"proj_size": 16}, "two"),
+        ({"cell": RESET_FIRST_GRU}, "two"),
+        ({"hidden": 8192}, "do not fit"),
     ],
 )
 def test_a_planner_says_why_it_declines(planner, options, reason):

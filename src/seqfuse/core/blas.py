@@ -23,7 +23,7 @@ def _gemm() -> Callable[..., int]:
 
     gemm = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path).cublasGemmEx_64
     address, enum, size = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
-    matrix = [address, enum, size]
+    matrix = (address, enum, size)
     gemm.argtypes = [address, enum, enum, size, size, size, address, *matrix, *matrix, address, *matrix, enum, enum]
     return gemm
 

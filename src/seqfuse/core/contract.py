@@ -112,7 +112,7 @@ class Layer(NamedTuple):
     reset: Tensor | None  # bool [T, B]
     recurrent_mask: Tensor | None  # float32 [D, B, P], a factor on the h that enters `weight_hh`
     dropout: Dropout | None  # on the output; only a `StackPlan` applies it
-    tape: Tensor | None  # `Problem.tape_shape`; the backward pass must leave it as it is
+    tape: Tensor | None  # `Problem.tape_shape`; a backward pass may write to it only on its `last_use`
     # Written by the forward pass, and absent in the backward pass.
     output: Tensor | None  # [T, B, D * P]
     final: tuple[Tensor, ...]  # like `initial`
@@ -126,6 +126,7 @@ class Gradients(NamedTuple):
     input: Tensor | None
     initial: tuple[Tensor, ...] | None
     weights: tuple[WeightGradients, ...]
+    last_use: bool = False  # will nobody read the tape again?
 
 
 class Plan(Protocol):

@@ -3,12 +3,16 @@
 cuBLAS is several times slower on rows that do not start on 16 bytes, so such operands are padded with zeros first.
 """
 
+import functools
+import itertools
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from seqfuse.core.blas import matmul
 from seqfuse.core.contract import Gradients, Layer, Problem, round_up
+from seqfuse.core.graph import Equations
 
 
 def padded(tensor: Tensor, *sizes: int) -> Tensor:
@@ -33,9 +37,9 @@ def _input_weights(problem: Problem, weight: Tensor) -> Tensor:
 
 def _columns(buffer: Tensor, direction: int, first: int, count: int) -> Tensor:
     """`count` columns of one direction of [D, T, B, slots, pitch], from slot `first` on, as a matrix of T * B rows."""
-    _, steps, batch, slots, pitch = buffer.shape
-    start = buffer.storage_offset() + (direction * steps * batch * slots + first) * pitch
-    return buffer.as_strided((steps * batch, count), (slots * pitch, 1), start)
+    (_, steps, batch, _, pitch), strides = buffer.shape, buffer.stride()
+    start = buffer.storage_offset() + direction * strides[0] + first * pitch
+    return buffer.as_strided((steps * batch, count), (strides[2], 1), start)
 
 
 def input_gates(problem: Problem, layer: Layer) -> Tensor:
@@ -60,14 +64,30 @@ def gate_gradients(problem: Problem, steps: int, device: torch.device) -> Tensor
     return torch.empty(shape, dtype=problem.dtype, device=device)
 
 
+def slot_gradients(problem: Problem, layer: Layer, last_use: bool) -> Tensor:
+    """Room for [D, T, B, slots, pitch], to be filled likewise: the tape's own slots if they can be spared."""
+    assert layer.tape is not None
+    shape = (*layer.tape.shape[:3], problem.cell.slots, problem.pitch)
+    return layer.tape.as_strided(shape, layer.tape.stride()) if last_use else layer.tape.new_empty(shape)
+
+
+@functools.lru_cache(256)
+def _hidden_runs(cell: Equations, rows: int) -> list[tuple[int, int, int]]:
+    """(first gate, its row, gates) for each run of gates whose gradients of `wh` are neighbours among so many rows."""
+    if rows > cell.slots:
+        return [(0, cell.gates, cell.gates)]
+    runs = (list(run) for _, run in itertools.groupby(range(cell.gates), lambda gate: cell.hidden_slot(gate) - gate))
+    return [(run[0], cell.hidden_slot(run[0]), len(run)) for run in runs]
+
+
 def _weight_gradient(problem: Problem, out: Tensor, gates: Tensor, operand: Tensor) -> None:
     if out.shape == (gates.shape[1], operand.shape[1]):
         matmul(out, gates.t(), operand, tf32=problem.tf32)
         return
     roomy = out.new_empty((gates.shape[1], operand.shape[1]))
     matmul(roomy, gates.t(), operand, tf32=problem.tf32)
-    wanted = out.view(problem.cell.gates, problem.hidden_size, -1)
-    wanted.copy_(roomy.view(problem.cell.gates, problem.pitch, -1)[:, : wanted.shape[1], : wanted.shape[2]])
+    wanted = out.view(-1, problem.hidden_size, out.shape[1])
+    wanted.copy_(roomy.view(len(wanted), problem.pitch, -1)[:, : wanted.shape[1], : wanted.shape[2]])
 
 
 def _input_gradient(problem: Problem, layer: Layer, out: Tensor, gate_grads: Tensor) -> None:
@@ -81,12 +101,12 @@ def _input_gradient(problem: Problem, layer: Layer, out: Tensor, gate_grads: Ten
 
 
 def finish_backward(problem: Problem, layer: Layer, gradients: Gradients, gate_grads: Tensor) -> None:
-    """From `gate_gradients`, write the gradients of the input, `weight_ih` and `weight_hh`.
+    """From `gate_gradients` or `slot_gradients`, write the gradients of the input, `weight_ih` and `weight_hh`.
 
     The h on the tape must be finite past a sequence's end. Past its size it may be anything.
     """
     assert layer.tape is not None
-    gates, (steps, batch, _) = problem.cell.gates, layer.input.shape
+    gates, hidden, (steps, batch, _) = problem.cell.gates, problem.hidden_size, layer.input.shape
     if gradients.input is not None:
         _input_gradient(problem, layer, gradients.input, gate_grads)
     if any(wanted.ih is not None for wanted in gradients.weights):
@@ -104,5 +124,6 @@ def finish_backward(problem: Problem, layer: Layer, gradients: Gradients, gate_g
             if layer.recurrent_mask is not None:
                 mask = padded(layer.recurrent_mask[direction], width)
                 h = (h.view(steps, batch, width) * mask).to(h.dtype).view(-1, width)
-            wh = _columns(gate_grads, direction, gates if problem.cell.split else 0, gates * problem.pitch)
-            _weight_gradient(problem, wanted.hh, wh, h)
+            for gate, row, count in _hidden_runs(problem.cell, gate_grads.shape[3]):
+                own = wanted.hh if count == gates else wanted.hh.narrow(0, gate * hidden, count * hidden)
+                _weight_gradient(problem, own, _columns(gate_grads, direction, row, count * problem.pitch), h)

@@ -9,6 +9,7 @@ from seqfuse.cuda.launch import OneLayer
 from seqfuse.cuda.tiling import Schedule, Work
 
 _MOST_UNITS = 64
+_MOST_GROUPS = 65535  # a grid's second axis
 
 
 def candidates(problem: Problem, work: Work, gpu: Gpu) -> Iterator[Schedule]:
@@ -18,11 +19,10 @@ def candidates(problem: Problem, work: Work, gpu: Gpu) -> Iterator[Schedule]:
         if units > _MOST_UNITS or (size > 1 and ceil_div(work.hidden, units) <= size // 2):
             continue
         # A batch that does not fit the chip at once runs in waves.
-        for waves in (1, 2, 4, ceil_div(problem.batch * problem.directions, 8 * resident)):
-            groups = max(1, waves * resident // problem.directions)
+        most_waves = ceil_div(problem.batch * problem.directions, 8 * resident)
+        for waves in {min(count, most_waves) for count in (1, 2, 4, ceil_div(most_waves, 4), most_waves)}:
+            groups = min(max(1, waves * resident // problem.directions), _MOST_GROUPS)
             yield from planning.schedules(problem, work, gpu, True, units, 1, groups, problem.directions)
-            if groups * 8 >= problem.batch:
-                break
 
 
 def plan(problem: Problem, gpu: Gpu) -> Plan:

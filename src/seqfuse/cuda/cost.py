@@ -23,6 +23,7 @@ class Rates(NamedTuple):
     overflow_fragment: float = 1.25
     chunk: float = 2.13
     partial_row: float = 0.221
+    ganged_partial_row: float = 0.17
     decoded_chunk: float = 16.2
     cell: float = 125
     cell_node: float = 3
@@ -56,9 +57,11 @@ def _slowest(*times: float) -> float:
 
 def _product_time(tiling: Tiling, rates: Rates) -> float:
     work, warps = tiling.work, tiling.product_threads // WARP
-    time = rates.product + tiling.fragments * (rates.mma * warps / 4 + rates.lone_mma * (warps == 4))
-    time += warps * (rates.overflow_fragment * (tiling.fragments - tiling.held) + rates.chunk * tiling.chunks)
-    time += rates.partial_row * 16 * tiling.strips * warps
+    time = rates.product / tiling.gang + tiling.fragments * (rates.mma * warps / 4 + rates.lone_mma * (warps == 4))
+    time += warps * (
+        rates.overflow_fragment * (tiling.fragments - tiling.held) / tiling.gang + rates.chunk * tiling.chunks
+    )
+    time += (rates.partial_row if tiling.gang == 1 else rates.ganged_partial_row) * 16 * tiling.strips * warps
     return time + rates.decoded_chunk * tiling.chunks * warps / 4 * (work.scaled and work.backward)
 
 
@@ -89,12 +92,13 @@ def step_time(problem: Problem, schedule: Schedule, gpu: Gpu, rates: Rates = RAT
         hop = rates.chip_hop + rates.chip_hop_block * tiling.blocks + rates.mail_hop * (tiling.slices > 1)
         hop += rates.polled_chunk * tiling.chunks
         travel = rates.chip_kilobyte * kilobytes * tiling.row_warps
-        fetch = rates.round_trip / tiling.early if tiling.early else rates.round_trip + product
+        in_flight = tiling.early if tiling.gang == 1 else tiling.gang
+        fetch = rates.round_trip / in_flight if in_flight else rates.round_trip + product
     issue = rates.product_issue * product + rates.cell_issue * cell * min(1, tiling.units / 32)
-    team = cell / min(tiling.teams, schedule.tiles) + rates.handover * product * (tiling.teams == 1)
+    team = cell / min(tiling.teams, schedule.tiles) + rates.handover * product * (tiling.bins == tiling.gang)
     busiest = _slowest(issue, team, travel, fetch)
-    alone = hop + travel + product + rates.cell_on_path * cell
-    loop = _slowest(alone + rates.queue * (schedule.tiles - 1) * busiest, schedule.tiles * busiest) / 1e3
+    alone = hop + tiling.gang * (travel + product) + rates.cell_on_path * cell
+    loop = _slowest(alone + rates.queue * (schedule.tiles - tiling.gang) * busiest, schedule.tiles * busiest) / 1e3
     rows = 2 * work.cell.slots + work.cell.states + 1 if work.tape else work.cell.gates + 1
     memory = rows * work.hidden * problem.batch * problem.directions * work.layers * work.dtype.itemsize / _MEMORY_BYTES
     return _slowest(loop * _waves(problem, schedule, gpu), memory)

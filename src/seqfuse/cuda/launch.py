@@ -86,7 +86,14 @@ class Pass:
         fields += [_at(part, direction) for part in (*(first or absent), *(last or absent))]
         return fields + ([_at(vector) for vector in weights.vectors] or [0])
 
-    def run(self, bottom: Layer, sweeps: Sequence[list[int]], own: Sequence[Tensor], between: Sequence[Tensor]) -> None:
+    def run(
+        self,
+        bottom: Layer,
+        sweeps: Sequence[list[int]],
+        own: Sequence[Tensor],
+        between: Sequence[Tensor],
+        gradient_rows: int = 0,
+    ) -> None:
         """`own` is each sweep's `weight_hh`, and `between` the `weight_ih` between each two of a wavefront."""
         steps, device, at_once = bottom.input.shape[0], bottom.input.device, self.schedule.at_once
         kernels = self.kernels(device)
@@ -97,7 +104,16 @@ class Pass:
             matrices = [_aligned(matrix) for matrix in (*own[start : start + at_once], *between)]
             addresses = [*map(_at, matrices)] + [0] * (2 * self._room - len(matrices))
             kernels.prepare(self._prepare_grid, [fragments, channels, self._channel_bytes // 16, *addresses])
-            fields = [steps, *self._sizes, keep_scale, _at(bottom.lengths), _at(bottom.reset), channels, fragments]
+            fields = [
+                steps,
+                *self._sizes,
+                gradient_rows,
+                keep_scale,
+                _at(bottom.lengths),
+                _at(bottom.reset),
+                channels,
+                fragments,
+            ]
             for index in range(self._room):
                 fields += sweeps[start + index % at_once]
             kernels.loop(self._loop_grid, fields)
@@ -138,7 +154,7 @@ class Launcher(NamedTuple):
         upstream = gradients[0].output
         if upstream is not None:
             upstream = products.padded(upstream.view(-1, problem.hidden_size), problem.pitch)
-        gate_gradients = [products.gate_gradients(problem, bottom.input.shape[0], device) for _ in layers]
+        gate_gradients = [products.slot_gradients(problem, layer, gradients[0].last_use) for layer in layers]
         wanted = [
             [_at(tensor) for tensor in (weights.bias_ih, weights.bias_hh, *(weights.vectors or [None]))]
             for own in gradients
@@ -155,7 +171,8 @@ class Launcher(NamedTuple):
                 buffers = (_at(layer.tape, direction), output, _at(of_gates, direction), _at(totals, len(sweeps)))
                 sweeps.append(backward_pass.sweep(layer, direction, buffers, own.final, own.initial))
         matrices = [weights.hh for layer in layers for weights in layer.weights]
-        backward_pass.run(bottom, sweeps, matrices, [layer.weights[0].ih for layer in layers[:-1]])
+        between = [layer.weights[0].ih for layer in layers[:-1]]
+        backward_pass.run(bottom, sweeps, matrices, between, gate_gradients[0].stride(2) // problem.pitch)
 
         if totals is not None:
             room = source.sweeps(schedule.tiling.work)

@@ -1,9 +1,10 @@
 """What the two planners share: the tilings worth trying, and the choice among them."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from seqfuse.core.contract import Declined, Problem, ceil_div
+from seqfuse.core.contract import Declined, Problem, ceil_div, round_up
 from seqfuse.core.device import Gpu
 from seqfuse.cuda import cost
 from seqfuse.cuda.launch import Launcher, Pass
@@ -13,25 +14,33 @@ Candidates = Callable[[Problem, Work, Gpu], Iterable[Schedule]]
 
 _WARPS = ((1, 4), (2, 2), (4, 1), (1, 8), (2, 4), (4, 2), (8, 1))  # across the rows, and across the inner axis
 _TILE_CAPACITIES = (1, 2, 4, 6, 8, 12, 16)  # batches share these few kernels
+_fitted = functools.lru_cache(65536)(Tiling.fitted)
 
 
 def schedules(
     problem: Problem, work: Work, gpu: Gpu, clustered: bool, units: int, slices: int, groups: int, at_once: int
 ) -> Iterator[Schedule]:
     """The ways to run the batch in up to this many groups, on blocks of this many units."""
-    tiles = ceil_div(problem.batch, 8 * groups)
-    width = ceil_div(problem.batch, tiles * groups)
-    capacity = next((size for size in _TILE_CAPACITIES if size >= tiles), None)
-    if capacity is None:
-        return
-    groups = ceil_div(problem.batch, tiles * width)
-    # With few tiles, packets that were asked for early would not have been written yet.
-    early_turns = (0,) if clustered or capacity == 1 else (0, 1) if capacity < 6 else (0, 1, 2)
-    for (row_warps, depth_warps), teams, early in itertools.product(_WARPS, (1, 2, 4), early_turns):
-        if teams > capacity or (row_warps > 2 and not clustered):  # each row of warps reads all packets from L2
-            continue
-        if tiling := Tiling(work, clustered, units, row_warps, depth_warps, teams, capacity, slices, early).fitted(gpu):
-            yield Schedule(tiling, groups, tiles, width, at_once)
+    for gang in (1, 2):
+        tiles = round_up(ceil_div(problem.batch, 8 * groups), gang)
+        width = ceil_div(problem.batch, tiles * groups)
+        capacity = next((size for size in _TILE_CAPACITIES if size >= tiles), None)
+        if capacity is None or (gang > 1 and problem.batch <= 8 * groups):
+            return
+        # With few tiles, packets that were asked for early would not have been written yet.
+        early_turns = (0,) if clustered or capacity == 1 or gang > 1 else (1,) if capacity < 6 else (1, 2)
+        for (rows, parts), teams, depth, early in itertools.product(_WARPS, (1, 2, 4), (1, 2), early_turns):
+            if not gang <= teams * depth <= min(capacity, 4) or (rows > 2 and not clustered):
+                continue
+            tiling = Tiling(work, clustered, units, rows, parts, teams, capacity, slices, early, gang, depth)
+            if fitted := _fitted(tiling, gpu):
+                yield Schedule(fitted, ceil_div(problem.batch, tiles * width), tiles, width, at_once)
+
+
+@functools.lru_cache(1024)
+def _cheapest(problem: Problem, gpu: Gpu, candidates: Candidates, backward: bool) -> tuple[float, Schedule] | None:
+    priced = ((cost.estimate(problem, way, gpu), way) for way in candidates(problem, Work.of(problem, backward), gpu))
+    return min(priced, key=lambda pair: pair[0], default=None)
 
 
 def choose(problem: Problem, gpu: Gpu, candidates: Candidates, objection: str) -> Launcher:
@@ -44,10 +53,9 @@ def choose(problem: Problem, gpu: Gpu, candidates: Candidates, objection: str) -
         raise Declined("TF32 is off, and it rounds the operands of its products")
     passes, total = [], 0.0
     for backward in (False, True)[: 1 + problem.training]:
-        costs = {way: cost.estimate(problem, way, gpu) for way in candidates(problem, Work.of(problem, backward), gpu)}
-        if not costs:
+        found = _cheapest(problem._replace(input_size=0), gpu, candidates, backward)  # one search for all layers
+        if found is None:
             raise Declined(objection)
-        best = min(costs, key=costs.__getitem__)
-        passes.append(Pass(problem, best))
-        total += costs[best]
+        total += found[0]
+        passes.append(Pass(problem, found[1]))
     return Launcher(problem, passes[0], passes[1] if problem.training else None, total)

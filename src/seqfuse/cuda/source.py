@@ -11,6 +11,10 @@ from seqfuse.cuda.tiling import Tiling, Work
 from seqfuse.jit.nvrtc import Source
 
 TOTALS_THREADS = 1024
+# The attributes that a kernel sees as constants, in capitals.
+_OF_WORK = "backward tape resets masked dropout layers"
+_OF_TILING = """clustered units blocks row_warps depth_warps teams tiles slices early gang bins held ahead lead
+    threads prepare_threads shared_bytes channel_bytes"""
 _REALS = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat"}
 
 
@@ -27,7 +31,13 @@ def sweeps(work: Work) -> int:
 
 def _config(work: Work, constants: Mapping[str, int]) -> list[str]:
     cell = work.cell
-    sizes = dict(HIDDEN=work.hidden, GATES=cell.gates, SLOTS=cell.slots, STATES=cell.states, VECTORS=cell.vectors)
+    sizes = {
+        "HIDDEN": work.hidden,
+        "GATES": cell.gates,
+        "SLOTS": cell.slots,
+        "STATES": cell.states,
+        "VECTORS": cell.vectors,
+    }
     slots = "".join(f"gate == {gate} ? {cell.hidden_slot(gate)} : " for gate in cell.split)
     return [
         "#pragma once",
@@ -47,16 +57,10 @@ def _source(name: str, generated: Mapping[str, str]) -> Source:
 
 
 def _tiling_config(tiling: Tiling) -> str:
-    work, registers = tiling.work, tiling.registers
-    constants = {
-        name.upper(): getattr(work, name) for name in ("backward", "tape", "resets", "masked", "dropout", "layers")
-    }
-    for name in (
-        *("units", "blocks", "row_warps", "depth_warps", "teams", "tiles", "slices", "held", "ahead", "early", "lead"),
-        *("threads", "prepare_threads", "shared_bytes", "channel_bytes"),
-    ):
-        constants[name.upper()] = getattr(tiling, name)
-    constants |= {f"{role.upper()}_REGISTERS": count for role, count in registers._asdict().items()}
+    work = tiling.work
+    constants = {name.upper(): getattr(work, name) for name in _OF_WORK.split()}
+    constants |= {name.upper(): getattr(tiling, name) for name in _OF_TILING.split()}
+    constants |= {f"{role.upper()}_REGISTERS": count for role, count in tiling.registers._asdict().items()}
     config = [
         *_config(work, constants),
         f'#define PASS "{"backward" if work.backward else "forward"}.cuh"',

@@ -74,6 +74,8 @@ class Tiling:
     tiles: int  # at most
     slices: int = 1
     early: int = 0  # turns by which packets are asked for early; each takes a set of registers
+    gang: int = 1  # tiles that are multiplied at once
+    depth: int = 1  # bins of partial sums for each team
     # Set by `fitted`.
     held: int = 0
     ahead: int = 4
@@ -102,6 +104,10 @@ class Tiling:
     @property
     def fragments(self) -> int:
         return self.strips * self.chunks * 2
+
+    @property
+    def bins(self) -> int:
+        return self.teams * self.depth
 
     @property
     def lead(self) -> int:
@@ -155,7 +161,7 @@ class Tiling:
         pair = 2 * work.dtype.itemsize
         inboxes = 2 * self.tiles * (self._tile_bytes + 16) if self.clustered else 0
         overflow = (self.fragments - self.held) * self.product_threads * 16
-        partials = self.teams * (self.depth_warps * 32 * (2 * round_up(self.row_warps * self.strips * 8, 16) + 20) + 8)
+        partials = self.bins * (self.depth_warps * 32 * (2 * round_up(self.row_warps * self.strips * 8, 16) + 20) + 8)
         packer = work.sent * (seats + 4) * pair if work.sent > 1 else 0
         carried = (
             (self.tiles if self.tiles > self.teams else 1) * self.team_threads * (8 * (cell.states + work.masked) + 4)
@@ -166,10 +172,10 @@ class Tiling:
 
     def _product_registers(self) -> int:
         """What a thread that multiplies needs besides its weights."""
-        sums = 16 if self.strips % 4 == 0 else 4 * max(self.strips, 4)
+        sums = 16 if self.strips % (4 // self.gang) == 0 else 4 * max(self.strips, 4)
         scales = self.chunks + 8 if self.work.scaled else 0
         return (
-            4 * self.chunks * (1 + self.early)
+            4 * self.chunks * (1 + self.early if self.gang == 1 else 4)
             + sums
             + scales
             + (
@@ -183,7 +189,7 @@ class Tiling:
         work, cell = self.work, self.work.cell
         values = cell.slots + cell.states + cell.vectors
         mail = 2 * self.slices * work.received * ((self.slices > 1) + (work.layers > 1))
-        return round_up(32 + (8 if work.backward else 5) * values + mail, 8)
+        return max(72, round_up(32 + (8 if work.backward else 5) * values + mail, 8))
 
     def fitted(self, gpu: Gpu) -> "Tiling | None":
         """This tiling with as many weights in registers as there is room for, or None if it does not fit the GPU."""

@@ -22,7 +22,7 @@ def candidates(problem: Problem, work: Work, gpu: Gpu) -> Iterator[Schedule]:
 
 
 def _objection(problem: Problem) -> str:
-    return f"the weights of hidden size {problem.hidden_size} and the states of {problem.batch} sequences do not fit the chip"
+    return f"the weights of hidden size {problem.hidden_size} and {problem.batch} sequences do not fit the chip"
 
 
 def plan(problem: Problem, gpu: Gpu) -> Plan:

@@ -81,7 +81,7 @@ def _resident_clusters(device: int, shared: int) -> tuple[tuple[int, int], ...]:
 
 @functools.cache
 def describe(device: int) -> Gpu:
-    facts = torch.cuda.get_device_properties(device)
+    facts: Any = torch.cuda.get_device_properties(device)
     capability, shared = (facts.major, facts.minor), facts.shared_memory_per_block_optin
     clusters = _resident_clusters(device, shared) if capability >= (9, 0) else ()
     return Gpu(facts.name, capability, facts.multi_processor_count, shared, facts.regs_per_multiprocessor, clusters)

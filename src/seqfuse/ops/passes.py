@@ -96,8 +96,12 @@ def backward(
     grad_output: Tensor | None,
     grad_final: Sequence[Tensor | None],
     wanted: Sequence[bool],
+    last_use: bool = False,
 ) -> list[Tensor | None]:
-    """The gradients of the input, the initial states if any, and the parameters, where `wanted` in that order."""
+    """The gradients of the input, the initial states if any, and the parameters, where `wanted` in that order.
+
+    On their `last_use`, the `saved` tensors may be overwritten.
+    """
     states, top = len(call.initial or ()), problem.layers - 1
     grad_input = call.input.new_empty(call.input.shape) if wanted[0] else None
     grad_initial = None
@@ -110,7 +114,9 @@ def backward(
         _grouped(WeightGradients, grad_parameters, problem),
     )
     gradients = [
-        Gradients(grad_output if index == top else None, final, None if index else grad_input, initial, weights)
+        Gradients(
+            grad_output if index == top else None, final, None if index else grad_input, initial, weights, last_use
+        )
         for index, (final, initial, weights) in enumerate(by_layer)
     ]
     plan.backward(_layers(problem, call, [*saved[:top], None], saved[top:], ()), gradients)

@@ -7,7 +7,7 @@ struct Sweep {
   const Real* bias_hh;
   Real* gates;                // [T, B, rows, PITCH]: the tape, or the input gates alone
   Real* output;               // [T, B, output_stride]; backward: its gradient, with rows of PITCH
-  Real* gate_gradients;       // [T, B, GRADIENT_ROWS, PITCH]
+  Real* gate_gradients;       // [T, B, gradient_rows, PITCH], one for each slot; it may be the tape
   float* totals;              // [groups, TEAMS, width, SLOTS + VECTORS, PITCH]: gradients summed over the steps
   const float* mask;          // [B, HIDDEN]: recurrent dropout
   const u8* keep;             // [T, B, HIDDEN]: dropout on the output
@@ -24,6 +24,7 @@ struct Arguments {
   alignas(8) u32 tiles;  // in a group; at most TILES
   alignas(8) u32 output_stride;
   alignas(8) u32 float_states;  // are `first` and `last` float32, whatever Real is?
+  alignas(8) u32 gradient_rows;
   alignas(8) float keep_scale;
   const int* lengths;
   const u8* reset;             // [T, B]

@@ -8,7 +8,7 @@ template <class Link>
 INLINE void run_cells(const Arguments& args, const Sweep& sweep, const Seat& seat, TeamMemory& memory, Link link) {
   const Strands strands(args, sweep, seat);
   const Vectors vectors(sweep, seat);
-  const Rows<Real> gate_gradients(sweep.gate_gradients + seat.unit, GRADIENT_ROWS * PITCH * sizeof(Real));
+  const Rows<Real> gate_gradients(sweep.gate_gradients + seat.unit, args.gradient_rows * PITCH * sizeof(Real));
   Prefetcher inputs(strands, memory.ring, link.fed());
   Shelf shelf(memory.shelf, seat);
   Pair totals[SLOTS + VECTORS] = {};
@@ -60,7 +60,7 @@ INLINE void run_cells(const Arguments& args, const Sweep& sweep, const Seat& sea
     UNROLLED(j, SLOTS + VECTORS) totals[j] = totals[j] + result[j];
     if (strands.exists(turn.tile)) {
       Real* row = gate_gradients[strands.row(turn)];
-      UNROLLED(j, GRADIENT_ROWS) store_aligned(row + j * PITCH, j < GATES ? of_wx[j] : of_wh[j - GATES]);
+      UNROLLED(j, SLOTS) store_aligned(row + j * PITCH, result[j]);
     }
     inputs.refill();
   }

@@ -39,13 +39,15 @@ INLINE u32 letter_index(u32 block, u32 letter, u32 index) { return (block * LETT
 // Asks again for whichever of `items` are not yet those of `step`, until the whole warp has them, and takes off the tags.
 template <u32 TAG, class Item, int N, class Place>
 INLINE void await(Item (&items)[N], u32 step, Place place) {
-  const auto late = [&](int i) { return (items[i][0] ^ tag(step)) & TAG; };
-  for (;;) {
-    u32 any_late = 0;
-    UNROLLED(i, N) any_late |= late(i);
-    if (!__any_sync(ALL_LANES, any_late)) break;
-    UNROLLED(i, N) if (late(i)) peek(items[i], place(i));
-  }
+  u32 expected = tag(step) & TAG;
+  settle(expected);
+  const auto all_here = [&] {
+    u32 wrong = 0;
+    UNROLLED(i, N) wrong |= items[i][0] ^ expected;
+    settle(wrong);
+    return !__any_sync(ALL_LANES, wrong & TAG);
+  };
+  while (!all_here()) UNROLLED(i, N) if ((items[i][0] ^ expected) & TAG) peek(items[i], place(i));
   UNROLLED(i, N) items[i][0] &= ~TAG;
 }
 

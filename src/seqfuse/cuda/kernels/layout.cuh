@@ -12,7 +12,6 @@
 
 constexpr int PITCH = round_up(HIDDEN, 8);
 constexpr int TAPE_ROWS = SLOTS + STATES;
-constexpr int GRADIENT_ROWS = SLOTS > GATES ? 2 * GATES : GATES;
 
 // For each unit, a step sends h and receives the gates. Backward, it sends the gates' gradients and receives that of h.
 constexpr int SENT = BACKWARD ? GATES : 1;

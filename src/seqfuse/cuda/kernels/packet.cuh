@@ -49,14 +49,14 @@ INLINE int code_of(Packet packet) {
   return plain_zeros ? 0 : code;  // they must not outweigh tiny numbers
 }
 
-// Brings all that a warp holds of each sequence to one scale. Returns the scales of the two sequences whose sums this
-// lane will get.
+// Brings all that a warp holds of each sequence to one scale, and returns that of this lane's sequence.
 template <int N>
-INLINE Pair align_scales(Packet (&packets)[N]) {
+INLINE float align_scales(Packet (&packets)[N]) {
+  if constexpr (!SCALED) return 1.0f;
   if constexpr (!BACKWARD) {
     u32 marks = 0;
     UNROLLED(i, N) UNROLLED(w, 4) marks |= packets[i][w];
-    if (!__any_sync(ALL_LANES, marks & FREE_BITS)) return both(1.0f);
+    if (!__any_sync(ALL_LANES, marks & FREE_BITS)) return 1.0f;
   }
   constexpr int HEADROOM = 14;  // the largest numbers go to the top of float16's range
   int codes[N], top = 8 * 64;   // any lower, and the scale would not be a normal float
@@ -66,9 +66,7 @@ INLINE Pair align_scales(Packet (&packets)[N]) {
     const u32 factors = max(codes[i] + 32 * (15 + HEADROOM) - top, 0) * 0x00200020;  // twice 2^HEADROOM / 4^(top - code)
     UNROLLED(w, 4) packets[i][w] = multiply_halves(packets[i][w] & ~FREE_BITS, factors);
   }
-  const float scale = top == 64 * NOT_FINITE ? __uint_as_float(~0u) : power_of_two(top / 32 - 128 - HEADROOM);
-  const int first = threadIdx.x % 4 * 8;
-  return {__shfl_sync(ALL_LANES, scale, first), __shfl_sync(ALL_LANES, scale, first + 4)};
+  return top == 64 * NOT_FINITE ? __uint_as_float(~0u) : power_of_two(top / 32 - 128 - HEADROOM);
 }
 
 // Rounds to one bit fewer than Operand has, by adding half of that place and cutting.

@@ -11,43 +11,33 @@ struct Arguments {
   const Real* matrices[2 * SWEEPS];
 };
 
-// N numbers of the row of one gate and unit, from `column` on; zeros outside the matrix. There is no branch here, so
-// that many loads are under way at once.
-template <int N>
-INLINE Vector<float, N> read(const Real* matrix, bool wanted, u32 gate, u32 unit, u32 column) {
-  constexpr int RUN = HIDDEN % N == 0 ? N : even_split(HIDDEN);
-  Vector<float, N> numbers;
-  UNROLLED(run, N / RUN) {
-    const bool inside = wanted && unit < HIDDEN && column + run * RUN < HIDDEN;
-    const Real* place = matrix + (inside ? (gate * HIDDEN + unit) * HIDDEN + column + run * RUN : 0);
-    if constexpr (RUN == 1) {
-      const float x = load(place);
-      numbers[run] = inside ? x : 0.0f;
-    } else {
-      const auto stored = *reinterpret_cast<const Vector<Stored<Real>, RUN / 2>*>(place);
-      UNROLLED(i, RUN) numbers[run * RUN + i] = inside ? widen<Real>(stored[i / 2])[i % 2] : 0.0f;
+using Eight = Vector<float, 8>;
+using Patch = Vector<Eight, 2>;  // a lane's two rows of one strip, by its packet of one chunk
+
+// The weights that join one row of the block to one packet; zeros outside the matrix. There is no branch here, so that
+// many loads are under way at once.
+INLINE Eight read(const Real* matrix, bool wanted, u32 row, u32 packet) {
+  Eight numbers;
+  if constexpr (BACKWARD) {
+    const u32 column = blockIdx.x / SLICES * ROWS + row;
+    UNROLLED(k, 8) {
+      const u32 unit = packet / GATES * 8 + k;
+      const bool inside = wanted && unit < HIDDEN && column < HIDDEN;
+      const float x = load(matrix + (inside ? (packet % GATES * HIDDEN + unit) * HIDDEN + column : 0));
+      numbers[k] = inside ? x : 0.0f;
+    }
+  } else {
+    constexpr int RUN = HIDDEN % 8 ? 1 : 8;
+    const u32 parcel = row / 2 / PARCEL_PAIRS, gate = parcel / (UNITS / 2) * PARCEL_PAIRS + row / 2 % PARCEL_PAIRS;
+    const u32 unit = blockIdx.x * UNITS + parcel % (UNITS / 2) * 2 + row % 2;
+    UNROLLED(run, 8 / RUN) {
+      const u32 column = packet * 8 + run;
+      const bool inside = wanted && unit < HIDDEN && column < HIDDEN;
+      const auto stored = *reinterpret_cast<const Vector<Real, RUN>*>(matrix + (inside ? (gate * HIDDEN + unit) * HIDDEN + column : 0));
+      UNROLLED(k, RUN) numbers[run + k] = inside ? load(&stored[k]) : 0.0f;
     }
   }
   return numbers;
-}
-
-using Patch = Vector<Vector<float, 8>, 2>;  // a lane's two rows of one strip, by its packet of one chunk
-
-INLINE Patch read_patch(const Real* matrix, const Lane& lane, u32 strip, u32 chunk) {
-  const u32 row = lane.row(strip), packet = lane.packet(chunk);
-  const bool wanted = row < ROWS && chunk < CHUNKS && lane.has_packet(chunk);
-  Patch patch;
-  if constexpr (BACKWARD) {
-    UNROLLED(k, 8) {
-      const Pair x = read<2>(matrix, wanted, packet % GATES, packet / GATES * 8 + k, blockIdx.x / SLICES * ROWS + row);
-      UNROLLED(i, 2) patch[i][k] = x[i];
-    }
-  } else {
-    const u32 parcel = row / 2 / PARCEL_PAIRS, gate = parcel / (UNITS / 2) * PARCEL_PAIRS + row / 2 % PARCEL_PAIRS;
-    const u32 unit = blockIdx.x * UNITS + parcel % (UNITS / 2) * 2;
-    UNROLLED(i, 2) patch[i] = read<8>(matrix, wanted, gate, unit + i, packet * 8);
-  }
-  return patch;
 }
 
 constexpr int WARPS = PREPARE_THREADS / 32, ROUNDS = ceil_div(STRIPS * CHUNKS, WARPS);
@@ -72,7 +62,11 @@ KERNEL(PREPARE_THREADS) prepare(const __grid_constant__ Arguments args) {
   Patch patches[ROUNDS];
   UNROLLED(round, ROUNDS) {
     const u32 i = round * WARPS + warp;
-    patches[round] = read_patch(args.matrices[blockIdx.z], lane, i % STRIPS, i / STRIPS);
+    UNROLLED(r, 2) {
+      const u32 row = lane.row(i % STRIPS, r), chunk = i / STRIPS;
+      const bool wanted = row < ROWS && chunk < CHUNKS && lane.has_packet(chunk);
+      patches[round][r] = read(args.matrices[blockIdx.z], wanted, row, lane.packet(chunk));
+    }
   }
 
   const u32 all_threads = gridDim.z * BLOCKS * PRODUCT_WARPS * PREPARE_THREADS;
@@ -87,7 +81,8 @@ KERNEL(PREPARE_THREADS) prepare(const __grid_constant__ Arguments args) {
     const u32 i = round * WARPS + warp;
     Words fragment;
     UNROLLED(w, 4) {
-      const float* numbers = &patches[round][w % 2][half * 4 + w / 2 * 2];
+      const int row = GANG == 1 ? w % 2 : w / 2, pair = GANG == 1 ? w / 2 : w % 2;  // as an mma wants its operand
+      const float* numbers = &patches[round][row][half * 4 + pair * 2];
       fragment[w] = narrow<Operand>(Pair{numbers[0], numbers[1]} * both(power_of_two(-exponent)));
     }
     if (i < STRIPS * CHUNKS) out.words[fragment_index(i / STRIPS, half, i % STRIPS)][thread] = fragment;

@@ -30,19 +30,22 @@ struct Overflow {
 constexpr int PARCEL_PAIRS = even_split(RECEIVED), PARCELS = RECEIVED / PARCEL_PAIRS;
 using Parcel = Vector<Pair, PARCEL_PAIRS>;
 
-// An mma leaves the order of rows and of the inner axis to us. We give a lane eight neighbouring columns, and
-// neighbouring rows: two of a strip, or four of two strips if they pair up.
+// An mma leaves the order of rows and of the inner axis to us. We give a lane eight neighbouring columns, and rows such
+// that it gets the sums of neighbours: two of a strip, or four of two strips if they pair up.
 constexpr int TWINS = even_split(STRIPS);
 
 // Where a thread sits among those that multiply.
 struct Lane {
   u32 thread = threadIdx.x;
   u32 column = thread % 32 / 4;  // the sequence whose packets it brings
-  u32 q = thread % 4;            // which packet of a chunk; it gets the sums of sequences 2 q and 2 q + 1
+  u32 q = thread % 4;            // which packet of a chunk
   u32 depth_warp = thread / 32 / ROW_WARPS;
 
-  INLINE u32 row(int strip) const {
-    return thread / 32 % ROW_WARPS * STRIPS * 16 + column * 2 * TWINS + strip / TWINS * 16 * TWINS + strip % TWINS * 2;
+  // It holds the weights of two rows of each strip.
+  INLINE u32 row(int strip, int i) const {
+    const u32 first = thread / 32 % ROW_WARPS * STRIPS * 16;
+    if constexpr (GANG == 2) return first + strip * 16 + i * 8 + column;
+    return first + column * 2 * TWINS + strip / TWINS * 16 * TWINS + strip % TWINS * 2 + i;
   }
 
   INLINE u32 in_slice(int chunk) const { return (depth_warp * CHUNKS + chunk) * 4 + q; }
@@ -61,45 +64,22 @@ struct Lane {
 
 class Weights {
  public:
+  const float scale;
+
   INLINE Weights(const Fragments& fragments, Overflow& shared)
-      : overflow(shared.fragments + threadIdx.x), scale(fragments.scales[threadIdx.x]) {
+      : scale(fragments.scales[threadIdx.x]), overflow(shared.fragments + threadIdx.x) {
     UNROLLED(i, FRAGMENTS - HELD) copy_async(overflow + i * PRODUCT_THREADS, &fragments.words[HELD + i][threadIdx.x]);
     commit_copies();
     UNROLLED(i, HELD) held[i] = fragments.words[i][threadIdx.x];
     wait_for_copies<0>();
   }
 
-  // Calls put(strip, s, sums) with this lane's rows of TWINS strips, for its sequence s.
-  template <class Put>
-  INLINE void times(Packet (&packets)[CHUNKS], Put put) const {
-    // Four mmas that do not depend on each other hide their latency. More would only take registers.
-    constexpr int BATCH = STRIPS % 4 == 0 ? 4 : STRIPS;
-    constexpr int CHAINS = BATCH >= 3 ? 1 : BATCH == 2 || CHUNKS == 1 ? 2 : 4;
-    Pair scales = both(scale);
-    if constexpr (SCALED) scales = scales * align_scales(packets);
-    UNROLLED(batch, STRIPS / BATCH) {
-      float chains[BATCH][CHAINS][4] = {};
-      UNROLLED(chunk, CHUNKS) UNROLLED(half, 2) UNROLLED(strip, BATCH) {
-        const int i = fragment_index(chunk, half, batch * BATCH + strip);
-        const Words fragment = i < HELD ? held[i] : overflow[(i - HELD) * PRODUCT_THREADS];
-        const Packet& packet = packets[chunk];
-        mma<SAME<Operand, BFloat>>(chains[strip][(2 * chunk + half) % CHAINS], fragment, packet[2 * half], packet[2 * half + 1]);
-      }
-      UNROLLED(twins, BATCH / TWINS) UNROLLED(s, 2) {
-        Vector<Pair, TWINS> sums;
-        UNROLLED(twin, TWINS) UNROLLED(row, 2) {
-          const auto& own = chains[twins * TWINS + twin];
-          float sum = own[0][2 * row + s];
-          UNROLLED(chain, CHAINS - 1) sum += own[chain + 1][2 * row + s];
-          sums[twin][row] = SCALED ? sum * scales[s] : sum;
-        }
-        put(batch * BATCH + twins * TWINS, s, sums);
-      }
-    }
+  INLINE Words fragment(int chunk, int half, int strip) const {
+    const int i = fragment_index(chunk, half, strip);
+    return i < HELD ? held[i] : overflow[(i - HELD) * PRODUCT_THREADS];
   }
 
  private:
   Words held[at_least_one(HELD)];
   Words* overflow;
-  float scale;
 };

@@ -32,19 +32,19 @@ INLINE void relay(const Arguments& args, u32 thread, Partials& partials, Slot* s
   const u32 slice = blockIdx.x % SLICES;
   const Places<Letter> mail(slots->mail + letter_index(blockIdx.x - slice, slice, 0));
   for (Turn turn = {0, 0}; turn.step < args.steps; turn = turn.next(0, 1, args.tiles)) {
-    const u32 team = turn.tile % TEAMS;
-    partials.wait(team, RELAY_THREADS);
+    const u32 bin = Partials::bin_of(turn.tile);
+    partials.wait(bin, RELAY_THREADS);
     UNROLLED(round, ceil_div(SUMS, RELAY_THREADS)) {
       const u32 i = round * RELAY_THREADS + thread % RELAY_THREADS, parcel = i / TEAM_THREADS, index = i % TEAM_THREADS;
       if ((SUMS % RELAY_THREADS == 0 || i < SUMS) && index / (UNITS / 2) < args.width) {
-        const Parcel sums = partials.sum(team, index / (UNITS / 2), index % (UNITS / 2), parcel);
+        const Parcel sums = partials.sum(bin, index / (UNITS / 2), index % (UNITS / 2), parcel);
         Letter letter;
         UNROLLED(n, 2 * PARCEL_PAIRS) letter[n] = __float_as_uint(sums[n / 2][n % 2]);
         // Backward, each parcel is another block's. Forward, they are the gates of one.
         post_tagged<1>(mail[turn] + (BACKWARD ? letter_index(parcel, 0, index) : i), letter, turn.step);
       }
     }
-    partials.release(team);
+    partials.release(bin);
   }
 }
 
@@ -62,7 +62,7 @@ class WideLink {
       settle(sums[0]);
       own_mail.ask(turn.next(seat.team, TEAMS, args.tiles));
     } else {
-      shared.partials.take(seat, sums);
+      shared.partials.take(seat, turn.tile, sums);
     }
     // These sums needed packets from every thread of the sweep, so all have taken the feed that came before them.
     if (fed() && blockIdx.x == 0 && seat.index < 32) post(inward_slots()[turn.tile * DEPTH].taken + seat.index, turn.step + BACKWARD);
