@@ -308,6 +308,15 @@ def test_a_retained_graph_gives_the_same_gradients_again(device):
     assert_identical(first, second)
 
 
+def test_a_backward_pass_that_failed_cannot_be_repeated_on_its_spent_tape(device):
+    layer = make("GRU", device)
+    loss = layer(random_input(layer))[0].sum()
+    with mock.patch.object(passes, "backward", side_effect=MemoryError), pytest.raises(MemoryError):
+        loss.backward()
+    with pytest.raises(RuntimeError, match="run the forward pass again"):
+        loss.backward()
+
+
 def test_changing_a_weight_before_backward_is_caught(device):
     layer = make("GRU", device)
     output, _ = layer(random_input(layer).requires_grad_())

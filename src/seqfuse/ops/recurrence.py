@@ -25,6 +25,7 @@ class _Recurrence(torch.autograd.Function):
         ctx.constants = stack, plan, problem, len(leaves), len(call.initial or ()), call.keep_scale
         ctx.save_for_backward(*call[3:7], *leaves, *saved)
         ctx.set_materialize_grads(False)
+        ctx.tape_is_spent = False
         return output, *final
 
     @staticmethod
@@ -36,11 +37,14 @@ class _Recurrence(torch.autograd.Function):
         call = stacks.dense_call(stacks.with_leaves(tensors[4 : 4 + count], states, *tensors[:4], keep_scale))
         if stacks.needs_reference_backward(grads):
             return None, *stacks.reference_gradients(stack, call, grads, wanted)
+        if ctx.tape_is_spent:  # autograd frees what was saved only after a pass that succeeds
+            raise RuntimeError("an earlier backward pass of this call failed half-way: run the forward pass again")
+        ctx.tape_is_spent = last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
         saved = [tensor.contiguous() for tensor in tensors[4 + count :]]
         # torch's symbolic zeros have no memory.
         output, *final = [None if grad is None or grad._is_zerotensor() else grad.contiguous() for grad in grads]
         with torch._C._DisableAutocast():
-            return None, *passes.backward(plan, problem, call, saved, output, final, wanted)
+            return None, *passes.backward(plan, problem, call, saved, output, final, wanted, last_use)
 
 
 def _fall_back(stack: Stack, call: Call, reason: str) -> Result:
