@@ -19,6 +19,7 @@ test:
 # The tables and charts of the docs, from the committed measurements.
 figures:
 	@$(PYTHON) scripts/environment.py plot
+	mkdir -p docs/images
 	$(RUN) seqfuse bench suite --from $(DATA)/suite-h100.json --plot docs/images/suite-h100.png --page docs/benchmarks.md
 	$(RUN) seqfuse bench suite --from $(DATA)/suite-cpu.json --page docs/benchmarks.md
 	$(RUN) seqfuse bench heatmap --from $(DATA)/heatmap-h100.json --plot docs/images/heatmap-h100.png
