@@ -5,14 +5,14 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support.accuracy import error
+from support.attention import assert_like_torch, operands, results, torch_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import seqfuse
 from seqfuse.bench.timing import peak_bytes
 from seqfuse.core import trail
 from seqfuse.functional import attention
-from support.accuracy import error
-from support.attention import assert_like_torch, operands, results, torch_attention
 
 HALF, SINGLE = torch.float16, torch.float32
 

@@ -4,14 +4,15 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.func import functional_call
-
-import seqfuse
-from seqfuse.core.attention import Masks, Rule
-from seqfuse.ops import attention, attention_layer
 from support.accuracy import error
 from support.attention import assert_like_torch, results
 from support.models import hub_file
+from torch.func import functional_call
+
+import seqfuse
+from seqfuse.core import trail
+from seqfuse.core.attention import Masks, Rule
+from seqfuse.ops import attention, attention_layer, attention_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors is in prototype")
 HALF = torch.float16
@@ -88,15 +89,49 @@ def test_large_calls_go_to_the_vendors(batch_first):
     assert row.path in ("cudnn", "flash")
 
 
+@pytest.mark.gpu
+@torch.no_grad()
+def test_mid_sized_calls_go_to_the_vendors_in_a_graph():
+    module, graph = pair(256, 4, batch_first=True, device="cuda", dtype=HALF)[0], torch.cuda.CUDAGraph()
+    x = torch.randn(20, 500, 256, device="cuda", dtype=HALF)
+    with trail.listening() as notes:
+        plain = module(x, x, x, need_weights=False)[0]
+        with torch.cuda.graph(graph):
+            replayed = module(x, x, x, need_weights=False)[0]
+    graph.replay()
+    assert notes[0].path == "triton" and notes[1].path in ("cudnn", "flash")
+    assert error(replayed, plain) < 1e-3
+
+
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_fused_layer_in_the_interpreter(batch_first):
     if torch.cuda.is_available():
         pytest.skip("the other tests run it on the GPU")
-    layer, (_, peer) = attention_layer.Layer(2, batch_first, Rule(0.25)), pair(batch_first=batch_first)
-    fused = lambda x, *parameters: attention_layer.self_attention(x, parameters, Masks(), layer)  # noqa: E731
+    peer = pair(batch_first=batch_first)[1]
+    fused = lambda x, *parameters: attention_layer.self_attention(x, parameters, Masks(), Rule(0.25), 2, batch_first)  # noqa: E731
     assert attention.own_path("cuda").INTERPRETED
     inputs = [t.half() for t in (torch.randn(3, 9, 32), *peer.parameters())]
     assert_like_torch(fused, as_function(peer, (0, 0, 0), need_weights=False), inputs)
+
+
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)], ids=str)
+@pytest.mark.parametrize("average", [False, True])
+def test_weights_from_the_kernels(device, monkeypatch, average, used):
+    """Whichever of the two results a loss uses. Without a GPU, in the interpreter."""
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the kernels run on the GPU")
+    monkeypatch.setattr(attention_weights, "_why_no_kernel", lambda q, k: "")
+    padding = torch.arange(70, device=device) >= torch.tensor([[70], [13]], device=device)
+
+    def results_of(module):
+        def function(query, key):
+            found = module.to(query)(query, key, key, padding, average_attn_weights=average)
+            return torch.cat([found[index].flatten() for index in used])
+
+        return function
+
+    inputs = [torch.randn(tokens, 2, 32).to(device, HALF) for tokens in (66, 70)]
+    assert_like_torch(*(results_of(module.half().requires_grad_(False)) for module in pair()), inputs)
 
 
 @pytest.mark.parametrize("need_weights", [False, True])

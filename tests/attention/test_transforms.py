@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from support.accuracy import error
+from support.attention import operands, results
 from torch.utils.checkpoint import checkpoint
 
 import seqfuse
 from seqfuse.functional import attention
-from support.accuracy import error
-from support.attention import operands, results
 
 
 class Block(torch.nn.Module):

@@ -5,12 +5,12 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from support.accuracy import error
+from support.attention import assert_like_torch, results
 
 import seqfuse
 from seqfuse.functional import linear
 from seqfuse.ops import linear as ops
-from support.accuracy import error
-from support.attention import assert_like_torch, results
 
 ACTIVATIONS = [None, "relu", "gelu", "silu", "tanh", "sigmoid"]
 HALF, SINGLE = torch.float16, torch.float32
@@ -48,7 +48,7 @@ def test_activations(kernels, activation, dtype, shape):
     check(operands(kernels, dtype, *shape), activation)
 
 
-@pytest.mark.parametrize("activation", [None, "gelu"])
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
 @pytest.mark.parametrize(
     "shape", [((), 1, 1), ((2, 1, 3), 16, 16), ((1100,), 80, 272), ((0,), 8, 8), ((3,), 0, 8)], ids=str
 )
@@ -63,7 +63,7 @@ def test_large_shapes(dtype, shape):
     check(operands("cuda", dtype, *shape), "gelu")
 
 
-@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize("activation", ["silu", "tanh"])
 def test_any_strides_and_no_bias(kernels, activation):
     def views(function, x, weight):
         return function(x[:, 1:].T, weight.flatten()[1:513].view(32, 16), activation=activation).T
@@ -103,7 +103,7 @@ def test_double_backward_and_a_second_backward(kernels):
 
 def test_the_result_may_be_changed_in_place(kernels):
     inputs = operands(kernels, SINGLE, (2, 5), 8, 6)
-    assert_like_torch(lambda *t: linear(*t).relu_(), lambda *t: F.linear(*t).relu_(), inputs)
+    assert_like_torch(lambda *t: linear(*t, activation="gelu").mul_(2), lambda *t: F.gelu(F.linear(*t)).mul_(2), inputs)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "sigmoid"])
@@ -121,10 +121,10 @@ def test_autocast(device):
 @pytest.mark.gpu
 def test_float32_follows_torchs_switch(monkeypatch):
     inputs = operands("cuda", SINGLE, (256,), 512, 256)
-    truth = F.linear(*(t.double() for t in inputs))
-    assert error(linear(*inputs), truth) < 1e-6
+    truth = F.linear(*(t.double() for t in inputs)).relu()
+    assert error(linear(*inputs, activation="relu"), truth) < 1e-6
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert 1e-5 < error(linear(*inputs), truth) < 1e-3
+    assert 1e-5 < error(linear(*inputs, activation="relu"), truth) < 1e-3
 
 
 @pytest.mark.gpu
@@ -133,9 +133,9 @@ def test_threads_with_streams_of_their_own():
 
     def work(inputs):
         with torch.cuda.stream(torch.cuda.Stream()):
-            errors.extend(error(linear(*inputs), F.linear(*inputs)) for _ in range(50))
+            errors.extend(error(linear(*inputs, activation="relu"), F.linear(*inputs).relu()) for _ in range(50))
 
-    threads = [threading.Thread(target=work, args=[operands("cuda", HALF, (64,), 64, 64)]) for _ in range(4)]
+    threads = [threading.Thread(target=work, args=[operands("cuda", HALF, (64,), 72, 64)]) for _ in range(4)]
     torch.cuda.synchronize()
     for thread in threads:
         thread.start()

@@ -12,7 +12,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from seqfuse.bench import modules
 from seqfuse.bench.compare import Setting, compare, require_memory, verify
 from seqfuse.bench.record import Measurement, Refused
-from seqfuse.core import trail
 from seqfuse.functional import attention
 
 _SCORES = 1 << 24  # how many the float64 check holds at a time on a CPU; on a GPU, eight times as many
@@ -82,7 +81,7 @@ def _on_backend(backend: SDPBackend, function: Callable[[], Tensor]) -> Tensor:
         return function()
 
 
-def _flex(operands: Sequence[Tensor], sees: Callable[..., Tensor]) -> Callable[[], Tensor]:
+def _flex(operands: tuple[Tensor, Tensor, Tensor], sees: Callable[..., Tensor]) -> Callable[[], Tensor]:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     batch, _, tokens, _ = operands[0].shape
@@ -112,7 +111,8 @@ def _functions(
         q, k, v = wide.values()
         return F.scaled_dot_product_attention(q[:, :, rows], k, v, mask.expand(-1, -1, tokens, -1)[:, :, rows])
 
-    operands, band = list(leaves.values()), None if window is None else (window, window)
+    operands = (leaves["query"], leaves["key"], leaves["value"])
+    band = None if window is None else (window, window)
     ours: Any = functools.partial(attention, *operands, is_causal=causal, lengths=lengths, window=band)
     others = {}
     if ragged or band:
@@ -123,7 +123,7 @@ def _functions(
         peer = functools.partial(F.scaled_dot_product_attention, *operands, is_causal=causal)
         if device.type == "cuda":
             ours = functools.partial(_on_backend, SDPBackend.MATH, ours)  # With torch's kernels off, ours runs.
-            facts = torch.backends.cuda.SDPAParams(operands[0], operands[1], operands[2], None, 0.0, causal, False)
+            facts = torch.backends.cuda.SDPAParams(*operands, None, 0.0, causal, False)
             if torch.backends.cuda.can_use_cudnn_attention(facts):
                 others["cuDNN"] = functools.partial(_on_backend, SDPBackend.CUDNN_ATTENTION, peer)
             if torch.backends.cuda.can_use_flash_attention(facts):
@@ -175,13 +175,13 @@ def run(
         ours, peer = contest.ours.bind(grad, backward), contest.peer.bind(grad, backward)
         others = {other: side.bind(grad, backward) for other, side in contest.others.items()}
         height = max(1, _SCORES * (8 if device.type == "cuda" else 1) // (batch * heads * tokens))
-        with trail.listening() as notes:
-            found = (ours(), peer(), contest.exact.in_blocks(grad, backward, height))
+        path = modules.path_of(ours)
+        found = (ours(), peer(), contest.exact.in_blocks(grad, backward, height))
         tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         accuracy = verify(*(dict(zip(names, tensors)) for tensors in found), tf32=tf32)
         del found
         for call in others.values():
             call()
         sizes = {"batch": batch, "tokens": tokens, "embed": embed, "heads": heads}
-        row = compare(name, setting, ours, peer, accuracy, path=notes[0].path, flops=flops, shape=sizes, others=others)
+        row = compare(name, setting, ours, peer, accuracy, path=path, flops=flops, shape=sizes, others=others)
     yield row

@@ -4,14 +4,13 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from seqfuse.bench import modules
 from seqfuse.bench.compare import Setting, compare, require_memory, verify
 from seqfuse.bench.record import Measurement
-from seqfuse.core import trail
 from seqfuse.functional import linear
-from seqfuse.ops.linear import plain
 
 _OPERANDS = ("input", "weight", "bias")
 # For each row: the operands whose gradients it computes, whether its time includes the forward pass, and its products.
@@ -21,6 +20,10 @@ _PARTS = {
     "weight gradient": (("weight", "bias"), False, 1),
     "forward and backward": (_OPERANDS, True, 3),
 }
+
+
+def _two_calls(activation: Callable[[Tensor], Tensor], *operands: Tensor) -> Tensor:
+    return activation(F.linear(*operands))
 
 
 def _bind(
@@ -59,9 +62,8 @@ def run(
         for shape in [(batch, in_features), (out_features, in_features), (out_features,), (batch, out_features)]
     )
     operands = [x, weight.mul_(in_features**-0.5), bias]
-    ours, peer = (functools.partial(function, activation=activation) for function in (linear, plain))
-    with trail.listening() as notes:
-        ours(*operands)
+    ours: Callable[..., Tensor] = functools.partial(linear, activation=activation)
+    peer = F.linear if activation is None else functools.partial(_two_calls, getattr(F, activation))
     name = f"linear {batch}x{in_features}x{out_features}" + (f" {activation}" if activation else "")
     tf32 = x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     for part in _PARTS if setting.backward else ["forward"]:
@@ -74,7 +76,7 @@ def run(
             calls[0],
             calls[1],
             verify(calls[0](), calls[1](), truth, tf32=tf32),
-            path=notes[0].path,
+            path=modules.path_of(ours, *operands),
             flops=2 * products * batch * in_features * out_features,
             shape={"batch": batch, "in": in_features, "out": out_features},
         )

@@ -85,7 +85,7 @@ def _side(side: Any) -> int | None:
     side = side if isinstance(side, int | torch.SymInt) else operator.index(side)
     if side < 0:
         raise ValueError(f"a window's sides must be at least 0, or None for no limit; got {side}")
-    return torch.sym_min(side, 2**30)
+    return min(side, 2**30)
 
 
 def _band(window: Any, is_causal: bool) -> tuple[int | None, int | None]:

@@ -9,17 +9,14 @@ from torch import Tensor
 
 from seqfuse.core import attention as meaning
 from seqfuse.core.attention import Masks, Rule
-from seqfuse.ops import attention_layer, eager, linear
+from seqfuse.nn import fx
+from seqfuse.nn.parameters import parameter
+from seqfuse.ops import attention_layer
 from seqfuse.ops.attention import attention
-from seqfuse.ops.attention_layer import Layer, merge_heads, split_heads
+from seqfuse.ops.attention_layer import merge_heads, split_heads
+from seqfuse.ops.attention_weights import with_weights
 
 _NO_MASKS = Masks()
-
-
-def _parameter(module: torch.nn.Module, name: str) -> Any:
-    """`getattr`, without the microsecond that it takes to find a parameter."""
-    parameters = module._parameters
-    return parameters[name] if name in parameters else getattr(module, name)
 
 
 def _each(function: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,17 +55,15 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        options = (key_padding_mask, attn_mask, is_causal, need_weights)
-        axes = query.dim()
+        if isinstance(query, torch.fx.Proxy):
+            rest = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
+            return fx.as_leaf(self, MultiheadAttention.forward, query, key, value, *rest)
+        options = (key_padding_mask, attn_mask, is_causal, need_weights, average_attn_weights)
         if query.is_nested or key.is_nested or value.is_nested:
-            out, weights = self._on_nested(query, key, value, *options)
-        elif axes == 3:
-            out, weights = self._attend(query, key, value, self.batch_first, *options)
-        elif axes == 2:
-            out, weights = self._on_unbatched(query, key, value, *options)
-        else:
-            out, weights = self._on_token_axes(query, key, value, *options)
-        return out, weights.mean(-3) if weights is not None and average_attn_weights else weights
+            return self._on_nested(query, key, value, *options)
+        if query.dim() == 3:
+            return self._attend(query, key, value, self.batch_first, *options)
+        return (self._on_unbatched if query.dim() == 2 else self._on_token_axes)(query, key, value, *options)
 
     def _on_unbatched(self, query: Tensor, key: Tensor, value: Tensor, padding: Any, *options: Any) -> Any:
         if key.dim() != 2 or value.dim() != 2 or (padding is not None and padding.dim() != 1):
@@ -97,7 +92,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         lengths = sizes[:, 0].to(x.device, torch.int32)
         out, weights = self._attend(x, x, x, True, None, None, *options, lengths)  # type: ignore
         if weights is not None:
-            weights = weights * (torch.arange(x.shape[1], device=x.device)[:, None] < lengths.view(-1, 1, 1, 1))
+            valid = torch.arange(x.shape[1], device=x.device)[:, None] < lengths.view(-1, 1, 1)
+            weights = weights * (valid if weights.dim() == 3 else valid[:, None])
         return torch._nested_from_padded(out, sizes), weights
 
     def _check(self, query: Tensor, key: Tensor, value: Tensor, batch_first: bool) -> None:
@@ -148,7 +144,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         for x, weight, bias, count, size in zip(inputs, weights, biases, parts, rows):
             if weight.dim() != 2 or weight.shape[0] != size:
                 raise RuntimeError(f"expected a projection weight with {size} rows, got {list(weight.shape)}")
-            heads += split_heads(linear.linear(x, weight, bias, None, False), count, self.num_heads, batch_first)
+            heads += split_heads(F.linear(x, weight, bias), count, self.num_heads, batch_first)
         return heads
 
     def _with_extra_token(self, heads: Tensor, learned: Tensor | None) -> Tensor:
@@ -168,9 +164,10 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         attn_mask: Tensor | None,
         causal: bool,
         need_weights: bool,
+        average: bool,
         lengths: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """For a query with three axes. The weights are those of each head."""
+        """For a query with three axes."""
         self._check(query, key, value, batch_first)
         if key.dim() > 3:
             query, key, value = _each(lambda x: x.flatten(1, -2), query, key, value)
@@ -193,22 +190,21 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         rule = Rule(1 / math.sqrt(self.head_dim), None, 0 if causal else None, dropout)
 
         out_proj: Any = self._modules["out_proj"]
-        out_weight, out_bias = _parameter(out_proj, "weight"), _parameter(out_proj, "bias")
+        out_weight, out_bias = parameter(out_proj, "weight"), parameter(out_proj, "bias")
         if query is key is value and self._qkv_same_embed_dim and not (extra or need_weights) and query.is_cuda:
-            parameters = (_parameter(self, "in_proj_weight"), _parameter(self, "in_proj_bias"), out_weight, out_bias)
-            layer = Layer(self.num_heads, bool(batch_first), rule)
-            if (out := attention_layer.self_attention(query, parameters, masks, layer)) is not None:
+            parameters = (parameter(self, "in_proj_weight"), parameter(self, "in_proj_bias"), out_weight, out_bias)
+            out = attention_layer.self_attention(query, parameters, masks, rule, self.num_heads, batch_first)
+            if out is not None:
                 return out, None
 
         q, k, v = self._project(query, key, value, batch_first)
         if extra:
             k, v = self._with_extra_token(k, self.bias_k), self._with_extra_token(v, self.bias_v)
         if need_weights:
-            eager.note("reference", "need_weights=True asks for the whole matrix of weights")
-            mixed, weights = meaning.with_weights(q, k, v, masks, rule)
+            mixed, weights = with_weights(q, k, v, masks, rule, average)
         else:
             mixed, weights = attention(q, k, v, masks, rule), None
-        return linear.linear(merge_heads(mixed, batch_first), out_weight, out_bias, None, False), weights
+        return F.linear(merge_heads(mixed, batch_first), out_weight, out_bias), weights
 
 
 def route_through_attention(module: torch.nn.Module) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from seqfuse.functional._linear import linear
+from seqfuse.nn.parameters import parameter
 from seqfuse.ops.linear import check_activation
 
 
@@ -29,7 +30,7 @@ class Linear(torch.nn.Linear):
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, activation=self.activation)
+        return linear(input, parameter(self, "weight"), parameter(self, "bias"), activation=self.activation)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", activation={self.activation!r}" if self.activation else "")

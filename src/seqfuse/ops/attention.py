@@ -15,6 +15,7 @@ from torch import Tensor
 from seqfuse.core import attention as meaning
 from seqfuse.core.attention import Masks, Rule
 from seqfuse.ops import attention_vendor, eager
+from seqfuse.ops.opaque import opaque
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 LARGEST_HEAD = 256
@@ -34,12 +35,15 @@ def is_dense(masks: Masks, rule: Rule) -> bool:
     return masks.mask is None and masks.lengths is None and not rule.dropout and rule.left is None and not rule.right
 
 
-def why_not_vendors(masks: Masks, rule: Rule, q: Tensor, keys: int) -> str:
+def is_large(elements: int, keys: int, dtype: torch.dtype, handicap: int = 1) -> bool:
+    """Whether the vendors' kernels win on a dense call with this many elements in its queries."""
+    return keys > _FEW_KEYS or elements * keys >= handicap * _VENDORS_WIN[dtype]
+
+
+def why_not_vendors(masks: Masks, rule: Rule, large: bool) -> str:
     if not is_dense(masks, rule):
         return "torch's kernels skip no masked block, and are slower with masks and dropout"
-    if keys <= _FEW_KEYS and q.numel() * keys < _VENDORS_WIN[q.dtype]:
-        return "torch's kernels take longer to launch than this call takes"
-    return ""
+    return "" if large else "torch's kernels are no faster on a call this small"
 
 
 def vendor_for(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Any:
@@ -63,8 +67,8 @@ def choose(q: Tensor, k: Tensor, v: Tensor, masks: Masks, rule: Rule) -> Any:
     if q.is_cpu:
         eager.note("cpu")
         return own_path("cpu")
-    reason = why_not_vendors(masks, rule, q, k.shape[2])
-    if not reason and (vendor := vendor_for(q, k, v, rule)):
+    reason = why_not_vendors(masks, rule, is_large(q.numel(), k.shape[2], q.dtype))
+    if not reason and attention_vendor.aligned(q, k, v) and (vendor := vendor_for(q, k, v, rule)):
         return vendor
     eager.note("triton", reason or NO_VENDOR)
     return own_path("cuda")
@@ -88,6 +92,7 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
+    @opaque
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, mask, lengths, noise, out, *saved = ctx.saved_tensors
         masks, wanted = Masks(mask, lengths, noise), ctx.needs_input_grad[:4]
@@ -95,6 +100,8 @@ class _Attention(torch.autograd.Function):
             return *_plain_gradients(grad, q, k, v, masks, ctx.rule, wanted), None, None
         return *ctx.path.backward(grad, q, k, v, out, saved, masks, ctx.rule, wanted[3]), None, None
 
+
+_apply = eager.direct_apply(_Attention)
 
 _CALL = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? lengths, Tensor? noise, float scale, SymInt? left, SymInt? right, float dropout"  # noqa: E501
 
@@ -168,5 +175,5 @@ def attention(q: Tensor, k: Tensor, v: Tensor, masks: Masks, rule: Rule) -> Tens
         eager.note("cpu" if q.is_cpu else "triton")
         return _operator(q, k, v, *masks, *rule)[0]
     if eager.needs_grad(q, k, v, masks.mask):
-        return _Attention.apply(q, k, v, masks.mask, masks, rule)
+        return _apply(q, k, v, masks.mask, masks, rule)
     return choose(q, k, v, masks, rule).forward(q, k, v, masks, rule, False)[0]

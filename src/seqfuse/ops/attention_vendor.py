@@ -62,18 +62,23 @@ class _Efficient:
 
 
 _PATHS = {
-    int(SDPBackend.CUDNN_ATTENTION): ("cudnn", _Cudnn),
-    int(SDPBackend.FLASH_ATTENTION): ("flash", _Flash),
-    int(SDPBackend.EFFICIENT_ATTENTION): ("efficient", _Efficient),
+    SDPBackend.CUDNN_ATTENTION.value: ("cudnn", _Cudnn),
+    SDPBackend.FLASH_ATTENTION.value: ("flash", _Flash),
+    SDPBackend.EFFICIENT_ATTENTION.value: ("efficient", _Efficient),
 }
 
 
+def aligned(*tensors: Tensor) -> bool:
+    """Whether every row starts on 16 bytes, which these kernels need and torch does not always check."""
+    for tensor in tensors:
+        batch, head, row, _ = tensor.stride()
+        if (batch | head | row | tensor.shape[3]) % 8 or tensor.data_ptr() % 16:
+            return False
+    return True
+
+
 def path_for(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> tuple[str, Any] | None:
-    """The kernel that `scaled_dot_product_attention` would run, under the user's `sdpa_kernel`, if it is a fused one."""
-    if q.shape[3] % 8 or any(
-        t.data_ptr() % 16 or t.stride(2) % 8 or t.stride(1) % 8 or t.stride(0) % 8 for t in (q, k, v)
-    ):
-        return None
+    """The kernel that `scaled_dot_product_attention` would run on `aligned` tensors, if it is a fused one."""
     grouped = q.shape[1] != k.shape[1]
     name_and_path = _PATHS.get(torch._fused_sdp_choice(q, k, v, None, 0.0, rule.right == 0, enable_gqa=grouped))
     # torch runs its oldest kernel on grouped heads only by copying them, and ours beats it in 16 bits.

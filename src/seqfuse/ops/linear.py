@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqfuse.ops import eager
-from seqfuse.ops.linear_blas import multiply
+from seqfuse.ops import eager, linear_blas
+from seqfuse.ops.opaque import opaque
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
@@ -33,14 +33,13 @@ def check_activation(activation: Any) -> None:
         raise ValueError(f"activation must be None or one of {', '.join(ACTIVATIONS)}, got {activation!r}")
 
 
-def plain(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    out = F.linear(x, weight, bias)
-    return out if activation is None else ACTIVATIONS[activation](out)
+def plain(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    return ACTIVATIONS[activation](F.linear(x, weight, bias))
 
 
-def dense(tensor: Tensor) -> Tensor:
-    """The tensor as the kernels read it: contiguous, and starting on 16 bytes."""
-    if tensor.is_contiguous() and not tensor.data_ptr() % 16:
+def dense(tensor: Any) -> Tensor:
+    """The tensor as the kernels read it: contiguous, and starting on 16 bytes. A missing bias stays None."""
+    if tensor is None or (tensor.is_contiguous() and not tensor.data_ptr() % 16):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -68,58 +67,97 @@ def why_no_kernel(x: Tensor) -> str:
     return eager.why_no_triton(x) if x.dtype in _DTYPES else f"no kernel computes in {x.dtype}"
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ weight.T + bias` for `dense` operands."""
-    columns, depth = weight.shape
-    return multiply(x.new_empty((*x.shape[:-1], columns)), x, weight, bias, x.numel() // depth, columns, depth, "NT")
+def tf32_allowed(dtype: torch.dtype) -> bool:
+    """torch's switch for matrix products."""
+    return dtype is torch.float32 and torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
-def forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, training: bool
-) -> tuple[Tensor, Tensor | None]:
+class Products:
+    """The three products of a layer for one number of rows, each prepared when first used. Operands are `dense`."""
+
+    def __init__(self, rows: int, columns: int, depth: int, bias: bool, *kind: Any) -> None:
+        """`kind` is the dtype, whether TF32 is allowed, and the device."""
+        self._sizes, self._bias, self._kind = (rows, columns, depth), bias, kind
+
+    @functools.cached_property
+    def forward(self) -> Any:
+        """`(out, x, weight, bias)`"""
+        return linear_blas.product(*self._sizes, "NT", self._bias, *self._kind)
+
+    def quickest_forward(self) -> Any:
+        """Like `forward`. On a tiny product ours is as fast as cuBLAS's, and launches in half the time."""
+        dtype, _, device = self._kind
+        ours = dtype is not torch.float32 and _kernels().product(*self._sizes, None, device, dtype, not self._bias)
+        return ours or self.forward
+
+    @functools.cached_property
+    def _for_input(self) -> Any:
+        rows, columns, depth = self._sizes
+        return linear_blas.product(rows, depth, columns, "NN", False, *self._kind)
+
+    @functools.cached_property
+    def _for_weight(self) -> Any:
+        rows, columns, depth = self._sizes
+        return linear_blas.product(columns, depth, rows, "TN", False, *self._kind)
+
+    @functools.cached_property
+    def _for_bias(self) -> Any:
+        return _kernels().Backward(*self._sizes[:2], None, True, self._kind[2])
+
+    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> tuple[Any, Any, Any]:
+        """The wanted gradients of input, weight and bias."""
+        grad_x = grad_weight = grad_bias = None
+        if wanted[0]:
+            self._for_input(grad_x := torch.empty_like(x), grad, weight, None)
+        if wanted[1]:
+            self._for_weight(grad_weight := torch.empty_like(weight), grad, x, None)
+        if wanted[2]:
+            grad_bias = self._for_bias(grad, None)[1]
+        return grad_x, grad_weight, grad_bias
+
+
+_products = functools.lru_cache(1024)(Products)
+
+
+def _products_of(x: Tensor, weight: Tensor, bias: bool) -> Products:
+    (columns, depth), dtype = weight.shape, x.dtype
+    return _products(x.numel() // depth, columns, depth, bias, dtype, tf32_allowed(dtype), x.get_device())
+
+
+def forward(x: Tensor, weight: Tensor, bias: Any, activation: str, training: bool) -> tuple[Tensor, Tensor | None]:
     """The result, and the activation's input if `backward` will need it."""
-    x, weight, bias = dense(x), dense(weight), bias if bias is None else dense(bias)
-    if activation is None:
-        return project(x, weight, bias), None
-    keep, (columns, depth) = training and activation in _NEED_THEIR_INPUT, weight.shape
-    if x.dtype == torch.float32:
+    x, weight, bias = dense(x), dense(weight), dense(bias)
+    keep, (columns, depth), dtype = training and activation in _NEED_THEIR_INPUT, weight.shape, x.dtype
+    out = x.new_empty((*x.shape[:-1], columns))
+    if dtype is torch.float32:
         eager.note("cublas", "the fused product is for 16-bit operands")
-        before = project(x, weight, bias)
-        return ACTIVATIONS[activation](before), before if keep else None
-    if tiling := _kernels().tiling_for(x.numel() // depth, columns, depth, x.get_device()):
+        _products_of(x, weight, bias is not None).forward(out, x, weight, bias)
+        return ACTIVATIONS[activation](out), out if keep else None
+    before, sizes = torch.empty_like(out) if keep else None, (x.numel() // depth, columns, depth)
+    if fused := _kernels().product(*sizes, activation, x.get_device(), dtype, bias is None, keep):
         eager.note("triton")
-        out = x.new_empty((*x.shape[:-1], columns))
-        kept = torch.empty_like(out) if keep else None
-        _kernels().product(x, weight, bias, out, kept, activation, tiling)
-        return out, kept
-    eager.note("cublas", "at these sizes its product and a pass for the activation beat the fused product")
-    before = project(x, weight, bias)
-    out = torch.empty_like(before) if keep else before
-    _kernels().activate(before, out, activation)
-    return out, before if keep else None
+        fused(out, x, weight, bias, before)
+    else:
+        eager.note("cublas", "at these sizes its product and a pass for the activation beat the fused product")
+        product = out if before is None else before
+        _products_of(x, weight, bias is not None).forward(product, x, weight, bias)
+        _kernels().activate(out.numel(), activation, x.get_device(), dtype)(product, out)
+    return out, before
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, saved: Tensor | None, activation: str | None, wanted: Sequence[bool]
+    grad: Tensor, x: Tensor, weight: Tensor, saved: Tensor, activation: str, wanted: Sequence[bool]
 ) -> tuple[Any, Any, Any]:
     """The wanted gradients of input, weight and bias. `saved` is the activation's input or output."""
-    grad, grad_x, grad_weight, grad_bias = dense(grad), None, None, None
-    columns, depth = weight.shape
-    rows = x.numel() // depth
-    if activation is not None:
-        grad, grad_bias = _kernels().backward(grad, dense(saved), activation, wanted[2])  # type: ignore
-    if wanted[0]:
-        grad_x = multiply(x.new_empty(x.shape), grad, dense(weight), None, rows, depth, columns, "NN")
-    if wanted[1]:
-        grad_weight = multiply(x.new_empty((columns, depth)), grad, dense(x), None, columns, depth, rows, "TN")
-    if wanted[2] and activation is None:  # last, so that the GPU has the products to work on meanwhile
-        grad_bias = _kernels().backward(grad, None, None, True)[1]
-    return grad_x, grad_weight, grad_bias
+    columns = weight.shape[0]
+    one_pass = _kernels().backward(grad.numel() // columns, columns, activation, wanted[2], x.get_device(), x.dtype)
+    grad, grad_bias = one_pass(dense(grad), dense(saved))
+    return *_products_of(x, weight, False).backward(grad, dense(x), dense(weight), (*wanted[:2], False))[:2], grad_bias
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
     *operands, ctx.activation = inputs[:4]
-    ctx.save_for_backward(*operands, ctx.activation and output[ctx.activation in _NEED_THEIR_INPUT])
+    ctx.save_for_backward(*operands, output[ctx.activation in _NEED_THEIR_INPUT])
 
 
 def _gradients(ctx: Any, grad: Tensor, kernels: Callable[..., Any]) -> Sequence[Tensor | None]:
@@ -138,8 +176,12 @@ class _Linear(torch.autograd.Function):
         return output[0]
 
     @staticmethod
+    @opaque
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_gradients(ctx, grad, backward), None
+
+
+_apply = eager.direct_apply(_Linear)
 
 
 @torch.library.custom_op("seqfuse::linear", mutates_args=())
@@ -176,29 +218,20 @@ _operator.register_autograd(
 )
 
 
-def _why_torch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, mode: str) -> str:
-    if not fits(x, weight, bias):
-        return "the operands are empty, or not a dense input, a matrix and a vector"
-    if activation is None and not (weight.is_contiguous() and x.is_contiguous()):
-        return "torch reads these strides without a copy"
-    if mode == eager.OPERATOR and (activation is None or torch.compiler.is_exporting()):
-        return "the call is being traced"
-    return ""
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, tell: bool = True) -> Tensor:
-    """Wrong operands raise what they raise in torch. Without `tell`, `explain` does not hear of the call."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    """Wrong operands raise what they raise in torch."""
     mode, path = eager.mode(x, weight, bias), "torch"
     if mode == eager.PLAIN:
         path, reason = "reference", eager.why_plain()
+    elif mode == eager.OPERATOR and torch.compiler.is_exporting():
+        reason = "every back end knows torch's operators"
     elif not (reason := why_no_kernel(x)):
         x, weight, bias = eager.autocast(x, weight, bias)
-        reason = _why_torch(x, weight, bias, activation, mode)
-    if tell and (reason or activation is None):
-        eager.note(path if reason else "cublas", reason)
+        reason = "" if fits(x, weight, bias) else "the operands are empty, or not a dense input, a matrix and a vector"
     if reason:
+        eager.note(path, reason)
         return plain(x, weight, bias, activation)
     training = eager.needs_grad(x, weight, bias)
     if mode == eager.OPERATOR:
         return _operator(x, weight, bias, activation, training)[0]
-    return _Linear.apply(x, weight, bias, activation) if training else forward(x, weight, bias, activation, False)[0]
+    return _apply(x, weight, bias, activation) if training else forward(x, weight, bias, activation, False)[0]

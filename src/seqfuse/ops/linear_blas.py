@@ -1,13 +1,15 @@
 """The linear layer's three products, straight from the cuBLASLt that torch loaded.
 
 These are the kernels that `torch.addmm` runs. But torch describes the matrices and asks for an algorithm on every call,
-which takes longer than a small product does. Here that happens once for a shape.
+and small products wait for the host. Here that happens once for a shape.
 """
 
+import contextlib
 import ctypes
 import functools
 import threading
 import weakref
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -49,22 +51,31 @@ def _handle(device: int) -> c_void_p:
     return handle
 
 
-class _Product:
-    """`out[rows, columns] = a @ b + bias` on the current device, for dense matrices that may be stored transposed.
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.has_context = False
 
-    cuBLAS stores by columns, so it sees every matrix transposed, and computes `out.T = b.T @ a.T`.
-    """
+
+_thread = _Thread()
+
+
+class _Product:
+    """cuBLAS stores by columns, so it sees every matrix transposed, and computes `out.T = b.T @ a.T`."""
 
     def __init__(
         self, rows: int, columns: int, depth: int, form: str, bias: bool, dtype: torch.dtype, tf32: bool, device: int
     ) -> None:
-        torch.cuda.is_current_stream_capturing()  # Any runtime call gives a new thread its context.
         a_transposed, b_transposed = form[0] == "T", form[1] == "T"
-        self._device, self._bias = device, c_void_p()
+        self._device, self._bias, self._lock = device, c_void_p(), threading.Lock()
         self._operation = self._create("MatmulDesc", _COMPUTE_32F_FAST_TF32 if tf32 else _COMPUTE_32F, 0)
-        attributes = {_TRANSA: b_transposed, _TRANSB: a_transposed} | ({_EPILOGUE: _EPILOGUE_BIAS} if bias else {})
+        attributes = {_TRANSA: int(b_transposed), _TRANSB: int(a_transposed)}
+        if bias:
+            attributes[_EPILOGUE] = _EPILOGUE_BIAS
         for attribute, value in attributes.items():
             _call("MatmulDescSetAttribute", self._operation, attribute, byref(c_int(value)), c_size_t(4))
+        self._set_bias = functools.partial(
+            _library().cublasLtMatmulDescSetAttribute, self._operation, _BIAS_POINTER, byref(self._bias), c_size_t(8)
+        )
         b = self._matrix(dtype, *((depth, columns) if b_transposed else (columns, depth)))
         a = self._matrix(dtype, *((rows, depth) if a_transposed else (depth, rows)))
         out = self._matrix(dtype, columns, rows)
@@ -101,42 +112,46 @@ class _Product:
         return self._create("MatrixLayout", _DATA_TYPES[dtype], c_int64(rows), c_int64(columns), c_int64(rows))
 
     def __call__(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> None:
-        self._out.value, self._a.value, self._b.value = out.data_ptr(), a.data_ptr(), b.data_ptr()
-        self._stream.value = torch._C._cuda_getCurrentRawStream(self._device)
-        if bias is not None and bias.data_ptr() != self._bias.value:
-            self._bias.value = bias.data_ptr()
-            _call("MatmulDescSetAttribute", self._operation, _BIAS_POINTER, byref(self._bias), c_size_t(8))
-        if self._workspace_bytes:
-            workspace = out.new_empty(self._workspace_bytes, dtype=torch.uint8)
-            self._workspace.value = workspace.data_ptr()
-        if status := self._multiply():
+        if self._device != torch._C._cuda_getDevice() or not _thread.has_context:
+            with _current(self._device):
+                return self(out, a, b, bias)
+        with self._lock:
+            self._out.value, self._a.value, self._b.value = out.data_ptr(), a.data_ptr(), b.data_ptr()
+            self._stream.value = torch._C._cuda_getCurrentRawStream(self._device)
+            if bias is not None and bias.data_ptr() != self._bias.value:
+                self._bias.value = bias.data_ptr()
+                self._set_bias()
+            if self._workspace_bytes:
+                workspace = out.new_empty(self._workspace_bytes, dtype=torch.uint8)
+                self._workspace.value = workspace.data_ptr()
+            status = self._multiply()
+        if status:
             raise RuntimeError(f"cublasLtMatmul failed with status {status}")
 
 
-class _Local(threading.local):
-    """A product holds its call's addresses, so threads do not share it."""
-
-    def __init__(self) -> None:
-        self.product = functools.lru_cache(1024)(_Product)
-
-
-_local = _Local()
+@contextlib.contextmanager
+def _current(device: int) -> Iterator[None]:
+    with torch.cuda.device(device):
+        torch.cuda.is_current_stream_capturing()  # Any call of the runtime gives a new thread its context.
+        _thread.has_context = True
+        yield
 
 
-def multiply(
-    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, rows: int, columns: int, depth: int, form: str
-) -> Tensor:
-    """Fill and return `out`. `form` has "T" for an operand stored transposed, else "N". Tensors start on 16 bytes."""
-    device, dtype = out.get_device(), out.dtype
-    if device < 0:  # the kernels around the product are in Triton's interpreter
-        a = a.view(depth, rows).T if form[0] == "T" else a.view(rows, depth)
-        result = torch.nn.functional.linear(
-            a, b.view(columns, depth) if form[1] == "T" else b.view(depth, columns).T, bias
-        )
-        return out.copy_(result.view_as(out))
-    if device != torch._C._cuda_getDevice():
-        with torch.cuda.device(device):
-            return multiply(out, a, b, bias, rows, columns, depth, form)
-    tf32 = dtype == torch.float32 and torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
-    _local.product(rows, columns, depth, form, bias is not None, dtype, tf32, device)(out, a, b, bias)
-    return out
+def _on_cpu(rows: int, columns: int, depth: int, form: str, out: Tensor, a: Tensor, b: Tensor, bias: Any) -> None:
+    """For the kernels around the product to be tested in Triton's interpreter."""
+    a = a.view(depth, rows).T if form[0] == "T" else a.view(rows, depth)
+    b = b.view(columns, depth) if form[1] == "T" else b.view(depth, columns).T
+    out.copy_(torch.nn.functional.linear(a, b, bias).view_as(out))
+
+
+def product(
+    rows: int, columns: int, depth: int, form: str, bias: bool, dtype: torch.dtype, tf32: bool, device: int
+) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], None]:
+    """A function of `(out, a, b, bias)` that writes `out[rows, columns] = a @ b + bias`.
+
+    Tensors are dense and start on 16 bytes. `form` has "T" for an operand that is stored transposed, else "N".
+    """
+    if device < 0:
+        return functools.partial(_on_cpu, rows, columns, depth, form)
+    with _current(device):
+        return _Product(rows, columns, depth, form, bias, dtype, tf32, device)

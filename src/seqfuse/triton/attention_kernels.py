@@ -1,4 +1,4 @@
-"""Attention with an online softmax: one forward kernel and two backward kernels.
+"""Attention with an online softmax: one forward kernel, two backward kernels, and one that shows the weights.
 
 A program owns one block of rows (queries, or keys) of one head and walks over the blocks of the other kind that the
 band `i - left <= j <= i + right`, `j < length` lets it see. Other blocks are never loaded, and only blocks that the
@@ -135,7 +135,7 @@ def _kept(Noise, first_row, i, j, queries, keys, threshold):
 
 @triton.jit
 def _query_block(heads, queries, QUERIES: tl.constexpr):
-    """This program's batch entry, head and first query. Late queries go first: under a causal mask they take longest."""
+    """This program's batch entry, head and first query. Late queries go first: a causal mask gives them most."""
     blocks = tl.cdiv(queries, QUERIES)
     pair = tl.program_id(0) // blocks
     return pair // heads, pair % heads, (blocks - 1 - tl.program_id(0) % blocks) * QUERIES
@@ -291,3 +291,42 @@ def backward_keys(
             grad_k = _dot(weights * (grad_weights - mean[None, :]), q, grad_k)
     _store(_matrix(GradK, grad_k_layout, batch, shared_head, SIZE), first, keys, grad_k * scale, SIZE)
     _store(_matrix(GradV, grad_v_layout, batch, shared_head, VALUE_SIZE), first, keys, grad_v * rescale, VALUE_SIZE)
+
+
+@triton.jit(do_not_specialize=_RUN_TIME)
+def recall_weights(
+    Q, K, Stats, ByHead, Averaged, Mask, Lengths, Noise,
+    q_layout, k_layout, out_layout, mask_layout,
+    heads, queries, keys, left, right, scale, threshold, rescale,
+    SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, GROUP: tl.constexpr, HUGE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr,
+):  # fmt: skip
+    """Writes out the weights that `forward` used: each head's, or their mean. A program takes a tile of every head."""
+    across, down = tl.cdiv(keys, KEYS), tl.cdiv(queries, QUERIES)
+    batch = tl.program_id(0) // (across * down)
+    first, start = tl.program_id(0) // across % down * QUERIES, tl.program_id(0) % across * KEYS
+    length = _length(Lengths, batch, keys)
+    band = (left, right, length)
+    edge = _on_edge(first, start, band, QUERIES, KEYS)
+    rows = first + tl.arange(0, QUERIES)
+    i, j = rows[:, None], start + tl.arange(0, KEYS)[None, :]
+    # The row stride is the number of keys, but known to be a multiple of 16 where it is one.
+    offset = batch.to(tl.int64) * out_layout[1] + i.to(tl.int64) * out_layout[3] + j
+    inside = (i < queries) & (j < out_layout[3])
+
+    total = tl.zeros((QUERIES, KEYS), tl.float32)
+    for index in range(heads):
+        head = tl.cast(index, tl.int64)
+        first_row = (batch * heads + head) * queries
+        q = _load(_matrix(Q, q_layout, batch, head, SIZE), first, queries, QUERIES, SIZE)
+        k = _load(_matrix(K, k_layout, batch, head // GROUP, SIZE), start, length, KEYS, SIZE)
+        shift, peak = _load_stats(Stats, first_row, rows, queries, HUGE)
+        scores = _scores(_dot(q, k.T), i, j, edge, band, scale, Mask, mask_layout, batch, head, queries, HUGE)
+        weights = _weights(scores, scale, shift[:, None], peak[:, None], HUGE)
+        if Noise is not None:
+            weights = tl.where(_kept(Noise, first_row, i, j, queries, keys, threshold), weights * rescale, 0.0)
+        if ByHead is not None:
+            tl.store(ByHead + head * out_layout[2] + offset, weights, inside)
+        total += weights
+    if Averaged is not None:
+        tl.store(Averaged + offset, total * (1.0 / heads), inside)

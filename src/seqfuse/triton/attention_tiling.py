@@ -14,14 +14,14 @@ class Tiling(NamedTuple):
 
 # By kernel and padded head size, for 16-bit operands: where a program's loop is short, and where it is long.
 _HOPPER = {
-    ("forward", 64): (Tiling(64, 64, 4, 3), Tiling(128, 64, 4, 3, True)),
-    ("forward", 128): (Tiling(64, 64, 4, 3), Tiling(128, 128, 8, 3, True)),
-    ("forward", 256): (Tiling(64, 32, 4, 3), Tiling(128, 64, 8, 2, True)),
+    ("forward", 64): (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    ("forward", 128): (Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 3, True)),
+    ("forward", 256): (Tiling(64, 32, 4, 2), Tiling(128, 64, 8, 2, True)),
     ("backward_queries", 64): (Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3, True)),
     ("backward_queries", 128): (Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 3, True)),
     ("backward_queries", 256): (Tiling(64, 32, 4, 2), Tiling(128, 32, 8, 2, True)),
-    ("backward_keys", 64): (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3, True)),
-    ("backward_keys", 128): (Tiling(32, 64, 4, 3), Tiling(32, 128, 8, 3, True)),
+    ("backward_keys", 64): (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    ("backward_keys", 128): (Tiling(32, 64, 4, 3), Tiling(64, 64, 4, 2, True)),
     ("backward_keys", 256): (Tiling(32, 64, 8, 2), Tiling(32, 64, 8, 2)),
 }
 _LONG = 1024  # rows that a program's loop walks over
@@ -32,6 +32,8 @@ def _preferred(kernel: str, size: int, itemsize: int, span: int, tma: bool, crow
     if itemsize == 4:
         own, streamed = (64, 32) if width == 64 else (32, 32) if width == 128 else (16, 16)
         return Tiling(*((streamed, own) if kernel == "backward_keys" else (own, streamed)), 4, 2)
+    if kernel == "recall_weights":
+        return Tiling(64, 64, 4, 2)
     short, long = _HOPPER[kernel, width]
     return long if tma and span >= _LONG and not crowded else short
 

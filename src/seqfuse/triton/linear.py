@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from seqfuse.triton import linear_kernels
-from seqfuse.triton.launch import INTERPRETED, Launch, Tiles
+from seqfuse.triton.launch import INTERPRETED, Launch
 
-_DEEPEST = 4096  # Past this depth cuBLAS's faster main loop is worth more than a pass over the result.
 _BLOCK = 2048  # elements that a program of an element-wise pass holds
 
 
@@ -21,8 +20,9 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-_LARGE = Tiling(128, 256, 64, 8, 3)
-_BY_SIZE = (Tiling(128, 128, 64, 8, 3), Tiling(64, 128, 64, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(64, 32, 128, 4, 4))
+# Two of these programs share a multiprocessor, so one multiplies while the other is in its epilogue.
+_LARGE = Tiling(128, 128, 64, 4, 3)
+_SMALL = Tiling(64, 32, 128, 4, 4)
 
 
 @functools.cache
@@ -38,80 +38,58 @@ def _tiles(rows: int, columns: int, tiling: Tiling) -> int:
     return -(-rows // tiling.ROWS) * -(-columns // tiling.COLUMNS)
 
 
+# Arguments after the device only tell the cache what else a launch is specialised on: dtypes, and which are None.
 @functools.lru_cache(1024)
-def tiling_for(rows: int, columns: int, depth: int, device: int) -> Tiling | None:
-    """None where cuBLAS and a pass of `activate` are faster than a fused product."""
+def product(rows: int, columns: int, depth: int, activation: str | None, device: int, *_: object) -> Launch | None:
+    """A launch for `(out, x, weight, bias, before)`, or None where cuBLAS and a pass of `activate` are faster.
+
+    That is so for deep products, where cuBLAS's main loop counts for more than the pass, and between the two tilings.
+    """
     multiprocessors, hopper = _chip(device)
-    if depth % 16 or columns % 16 or depth > _DEEPEST or rows >= 2**30:
+    if depth % 16 or columns % 16 or rows >= 2**30:
         return None
-    if hopper and _tiles(rows, columns, _LARGE) >= 0.9 * multiprocessors:
-        return _LARGE
-    return next((t for t in _BY_SIZE if _tiles(rows, columns, t) >= 0.7 * multiprocessors), _BY_SIZE[-1])
+    arguments = {"rows": rows, "columns": columns, "depth": depth, "ACTIVATION": activation}
+    if activation is None:  # Then there is no `before` to pass.
+        arguments["Before"] = None
+    if (tiles := _tiles(rows, columns, _SMALL)) <= multiprocessors and depth <= 1024:
+        return Launch(linear_kernels.product, (tiles,), **arguments, **_SMALL._asdict())
+    if hopper and activation and (tiles := _tiles(rows, columns, _LARGE)) >= 1.5 * multiprocessors and depth <= 2048:
+        return Launch(linear_kernels.large_product, (min(tiles, 2 * multiprocessors),), **arguments, **_LARGE._asdict())
+    return None
 
 
 @functools.lru_cache(1024)
-def _product(rows: int, columns: int, depth: int, activation: str, tiling: Tiling, device: int, *_: object) -> Launch:
-    tiles = _tiles(rows, columns, tiling)
-    arguments = {"rows": rows, "columns": columns, "depth": depth, "ACTIVATION": activation, **tiling._asdict()}
-    if tiling is _LARGE:
-        return Launch(
-            linear_kernels.large_product, (min(tiles, _chip(device)[0]),), **arguments, HALVES=True, FLATTEN=True
-        )
-    return Launch(linear_kernels.product, (tiles,), **arguments)
-
-
-def product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, before: Tensor | None, activation: str, tiling: Tiling
-) -> None:
-    """`out = activation(before)`, where `before = x @ weight.T + bias` is stored only if it is given."""
-    columns, depth = weight.shape
-    rows = x.numel() // depth
-    launch = _product(rows, columns, depth, activation, tiling, x.get_device(), x.dtype, bias is None, before is None)
-    if tiling is not _LARGE:
-        return launch(x, weight, bias, out, before)
-    operands = (
-        Tiles(x, (rows, depth), (depth, 1), (tiling.ROWS, tiling.DEPTH)),
-        Tiles(weight, (columns, depth), (depth, 1), (tiling.COLUMNS, tiling.DEPTH)),
-    )
-    result = ((rows, columns), (columns, 1), (tiling.ROWS, tiling.COLUMNS // 2))
-    launch(*operands, bias, Tiles(out, *result), None if before is None else Tiles(before, *result))
-
-
-@functools.lru_cache(1024)
-def _activate(count: int, activation: str, *_: object) -> Launch:
+def activate(count: int, activation: str, device: int, *_: object) -> Launch:
+    """A launch for `(before, out)`."""
     return Launch(linear_kernels.activate, (-(-count // _BLOCK),), count=count, ACTIVATION=activation, BLOCK=_BLOCK)
 
 
-def activate(before: Tensor, out: Tensor, activation: str) -> None:
-    _activate(out.numel(), activation, out.dtype, out.get_device())(before, out)
+class Backward:
+    """The gradients of the activation's input and of the bias, from one pass over the result's gradient."""
+
+    def __init__(self, rows: int, columns: int, activation: str | None, bias: bool, device: int, *_: object) -> None:
+        # A narrow strip of columns can take many rows, and one share saves the launch that adds the shares up.
+        narrow = activation is None and rows <= 8192
+        width = 16 if narrow else 128
+        height, strips = (8 if narrow else 2) * _BLOCK // width, -(-columns // width)
+        wanted = 1 if narrow or rows <= 4 * height else min(-(-8 * _chip(device)[0] // strips), 256)
+        share = -(-rows // (wanted * height)) * height
+        shares = -(-rows // share)
+        arguments = {"rows": rows, "columns": columns, "share": share, "ACTIVATION": activation}
+        tiling = {"ROWS": height, "COLUMNS": width, "num_warps": 8}
+        self._launch = Launch(linear_kernels.backward, (shares * strips,), **arguments, **tiling)
+        self._activation, self._bias, self._sums = activation, bias, (shares, columns)
+        self._add_up = Backward(shares, columns, None, True, device)._launch if bias and shares > 1 else None
+
+    def __call__(self, grad: Tensor, saved: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        grad_before = torch.empty_like(grad) if self._activation else None
+        grad_bias = grad.new_empty(self._sums[1]) if self._bias else None
+        if self._add_up:
+            self._launch(grad, saved, grad_before, sums := grad.new_empty(self._sums, dtype=torch.float32))
+            self._add_up(sums, None, None, grad_bias)
+        else:
+            self._launch(grad, saved, grad_before, grad_bias)
+        return grad if grad_before is None else grad_before, grad_bias
 
 
-@functools.lru_cache(1024)
-def _backward(rows: int, columns: int, activation: str | None, device: int, *_: object) -> tuple[Launch, int]:
-    """The launch, and the number of shares into which it cuts the rows."""
-    width = 128 if activation or rows > 1024 else 16
-    height, strips = 2 * _BLOCK // width, -(-columns // width)
-    # Few rows are one share, which saves the launch that adds the shares up.
-    shares = 1 if rows <= 4 * height else min(-(-8 * _chip(device)[0] // strips), -(-rows // (2 * height)), 256)
-    share = -(-rows // (shares * height)) * height
-    shares = -(-rows // share)
-    arguments = {"rows": rows, "columns": columns, "share": share, "ACTIVATION": activation}
-    return Launch(
-        linear_kernels.backward, (shares * strips,), **arguments, ROWS=height, COLUMNS=width, num_warps=8
-    ), shares
-
-
-def backward(
-    grad: Tensor, saved: Tensor | None, activation: str | None, bias_too: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The gradients of the activation's input and of the bias, from one pass over `grad`."""
-    columns, device = grad.shape[-1], grad.get_device()
-    launch, shares = _backward(grad.numel() // columns, columns, activation, device, grad.dtype, bias_too)
-    grad_before = torch.empty_like(grad) if activation else None
-    grad_bias = sums = grad.new_empty(columns) if bias_too else None
-    if bias_too and shares > 1:
-        sums = grad.new_empty((shares, columns), dtype=torch.float32)
-    launch(grad, saved, grad_before, sums)
-    if sums is not grad_bias:
-        _backward(shares, columns, None, device, torch.float32, grad.dtype)[0](sums, None, None, grad_bias)
-    return grad if grad_before is None else grad_before, grad_bias
+backward = functools.lru_cache(1024)(Backward)

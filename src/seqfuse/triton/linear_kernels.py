@@ -88,7 +88,7 @@ def _add_bias(z, Bias, left, columns):
 
 @triton.jit(do_not_specialize=["rows"])
 def product(
-    X, Weight, Bias, Out, Before, rows, columns, depth,
+    Out, X, Weight, Bias, Before, rows, columns, depth,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """`Out = activation(X @ Weight.T + Bias)`, one tile a program. `Before` takes the activation's input."""
@@ -109,32 +109,35 @@ def product(
 
 
 @triton.jit
-def _finish(z, Bias, Out, Before, top, left, columns, ACTIVATION: tl.constexpr):
+def _finish(z, Bias, out, before, top, left, columns, ACTIVATION: tl.constexpr):
     z = _add_bias(z, Bias, left, columns)
-    if Before is not None:
-        Before.store([top, left], z.to(Out.dtype))
-    Out.store([top, left], _activate(z, ACTIVATION).to(Out.dtype))
+    if before is not None:
+        before.store([top, left], z.to(out.dtype))
+    out.store([top, left], _activate(z, ACTIVATION).to(out.dtype))
 
 
 @triton.jit(do_not_specialize=["rows"])
 def large_product(
-    X, Weight, Bias, Out, Before, rows, columns, depth,
+    Out, X, Weight, Bias, Before, rows, columns, depth,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    HALVES: tl.constexpr, FLATTEN: tl.constexpr,
 ):  # fmt: skip
-    """`product` for Hopper: matrices are tensor descriptors, and a program takes tile after tile."""
+    """`product` with Hopper's copy engine. A program takes tile after tile, and loads the next during an epilogue."""
+    x = tl.make_tensor_descriptor(X, [rows, depth], [depth, 1], [ROWS, DEPTH])
+    weight = tl.make_tensor_descriptor(Weight, [columns, depth], [depth, 1], [COLUMNS, DEPTH])
+    out = tl.make_tensor_descriptor(Out, [rows, columns], [columns, 1], [ROWS, COLUMNS // 2])
+    before = None
+    if Before is not None:
+        before = tl.make_tensor_descriptor(Before, [rows, columns], [columns, 1], [ROWS, COLUMNS // 2])
     tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         top, left = _corner(tile, rows, columns, ROWS, COLUMNS)
         z = tl.zeros((ROWS, COLUMNS), tl.float32)
         for k in range(tl.cdiv(depth, DEPTH)):
-            z = tl.dot(X.load([top, k * DEPTH]), Weight.load([left, k * DEPTH]).T, z)
-        if HALVES:
-            first, second = z.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
-            _finish(first, Bias, Out, Before, top, left, columns, ACTIVATION)
-            _finish(second, Bias, Out, Before, top, left + COLUMNS // 2, columns, ACTIVATION)
-        else:
-            _finish(z, Bias, Out, Before, top, left, columns, ACTIVATION)
+            z = tl.dot(x.load([top, k * DEPTH]), weight.load([left, k * DEPTH]).T, z)
+        # Half a tile at a time needs half the shared memory on its way out.
+        first, second = z.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
+        _finish(first, Bias, out, before, top, left, columns, ACTIVATION)
+        _finish(second, Bias, out, before, top, left + COLUMNS // 2, columns, ACTIVATION)
 
 
 @triton.jit
