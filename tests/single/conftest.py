@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 import torch
+from support import gpus
 
 from seqfuse.ops import single, single_passes
-from support import gpus
 
 
 def _forget_plans():

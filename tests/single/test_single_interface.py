@@ -4,12 +4,12 @@ import pickle
 
 import pytest
 import torch
+from support.models import require
 from torch.testing import assert_close
 
 import seqfuse
 from seqfuse.core import trail
 from seqfuse.functional import gru_gates, lstm_gates
-from support.models import require
 
 NAMES = ["LSTMCell", "GRUCell", "RNNCell"]
 

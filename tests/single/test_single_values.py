@@ -6,14 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
+from support.accuracy import assert_accurate
+from support.stacks import poisoned_memory
 from torch.nn.functional import linear
 
 import seqfuse
 from seqfuse.core import trail
 from seqfuse.functional import gru_gates, lstm_gates
 from seqfuse.ops import paths
-from support.accuracy import assert_accurate
-from support.stacks import poisoned_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about padding in the interpreter
 
@@ -118,7 +118,9 @@ def test_tensors_at_odd_addresses(kernels):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "size", "batch"), [("lstm", 128, 1), ("gru", 256, 32), ("lstm", 1000, 300)])
+@pytest.mark.parametrize(
+    ("kind", "size", "batch"), [("lstm", 128, 1), ("gru", 256, 32), ("gru", 500, 100), ("lstm", 1000, 300)]
+)
 def test_real_sizes(kind, size, batch):
     check(KINDS[kind](size, size, device="cuda"), batch)
 

@@ -3,14 +3,14 @@
 import sys
 
 import torch
+from support import cells, gpus
+from support.compiling import compiling_for
+from support.stacks import EVERYTHING, random_call, results
 
 import seqfuse
 from seqfuse.cells import GRU, LSTM
 from seqfuse.ops import single, single_passes
 from seqfuse.ops.recurrence import recurrence
-from support import cells, gpus
-from support.compiling import compiling_for
-from support.stacks import EVERYTHING, random_call, results
 
 
 def run_layer(cell, batch, hidden, dtype, training=True, **options):

@@ -5,6 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
+from support import cells
+from support.accuracy import FLOORS, error
+from support.stacks import EVERYTHING, check_path, random_call, results
 
 import seqfuse
 from seqfuse.cells import GRU, LSTM, RNN_RELU, RNN_TANH
@@ -12,8 +15,6 @@ from seqfuse.ops import paths
 from seqfuse.ops.recurrence import recurrence
 from seqfuse.triton import step
 from seqfuse.triton.step_tilings import Tiling
-from support import cells
-from support.stacks import EVERYTHING, check_path, random_call, results
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about padding in the interpreter
 
@@ -78,10 +79,10 @@ def test_options(device, options):
 
 
 TILINGS = {
-    "fused": Tiling("fused", 16, 64, 64, 2, turn=1),
-    "fused by the copy engine": Tiling("fused", 16, 64, 64, 2, tma=True, overlap=True, early=False),
+    "fused": Tiling("fused", 16, 64, 64, 2, turn=True),
+    "fused by the copy engine": Tiling("fused", 16, 64, 64, 2, tma=True, overlap=True),
     "split": Tiling("split", 16, 32, 64, 2, parts=4),
-    "split by the copy engine": Tiling("split", 16, 32, 64, 2, parts=2, tma=True, overlap=True, turn=1),
+    "split by the copy engine": Tiling("split", 16, 32, 64, 2, parts=2, tma=True, overlap=True, turn=True),
     "library": Tiling("library"),
 }
 
@@ -159,3 +160,19 @@ def test_replays_from_a_graph():
         call.input.normal_()
         graph.replay()
         assert torch.equal(output, recurrence(stack, call)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_tensors_past_two_billion_elements():
+    """The last sequences give what they give alone."""
+    stack, call = random_call(LSTM, 270, 2048, 16, 1024, device="cuda", dtype=torch.float16)
+
+    def last_sequences(input):
+        input = input.clone().requires_grad_()
+        output = recurrence(stack, call._replace(input=input))[0][:, -3:]
+        return output, torch.autograd.grad(output.sum(), input)[0][:, -3:]
+
+    with seqfuse.use_path("step"):
+        for together, alone in zip(last_sequences(call.input), last_sequences(call.input[:, -3:])):
+            assert error(together, alone) < 4 * FLOORS[torch.float16]

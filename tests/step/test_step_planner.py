@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 import torch
+from support import cells, gpus
 
 from seqfuse.cells import GRU, LSTM, RNN_TANH, trace
 from seqfuse.core.contract import Declined, Problem
 from seqfuse.triton import step
-from support import cells, gpus
 
 
 def problem(cell=LSTM, hidden=1024, batch=64, dtype=torch.float16, **options):

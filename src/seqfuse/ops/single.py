@@ -3,19 +3,21 @@
 The kernels take a few microseconds, so the host's time decides. Calls that look alike are checked and planned once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from seqfuse.core import trail
 from seqfuse.ops import eager, paths, single_library, single_passes, switches
 from seqfuse.ops.opaque import opaque
 from seqfuse.ops.single_passes import Choice
 
-_MOST_KNOWN = 4096
-known: dict[tuple[Any, ...], Choice] = {}
+_MOST_KNOWN, _MOST_ALIKE = 4096, 15
+# Each with a test, in C++, that tensors have the types, dtypes, devices, shapes, strides and `requires_grad` it had.
+known: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Choice]]] = {}
 
 
 class _SingleStep(torch.autograd.Function):
@@ -39,6 +41,10 @@ class _SingleStep(torch.autograd.Function):
         return None, None, *single_passes.backward(choice.plan, choice.problem, operands, tape, grads, wanted)
 
 
+# `Function.apply` without its preamble for function transforms, which never get this far.
+_apply = super(torch.autograd.Function, _SingleStep).apply  # type: ignore[misc]
+
+
 def _on_reference(cell: str, operands: Sequence[Any], reason: str) -> tuple[Tensor, ...]:
     eager.note("reference", reason)
     return single_passes.on_reference(cell, *operands)
@@ -57,29 +63,45 @@ def _indirect(cell: str, operands: Sequence[Any], mode: str) -> tuple[Tensor, ..
     return single_library.call_operator(cell, operands)
 
 
+def _checked(cell: str, operands: Sequence[Any], key: tuple[Any, ...], tensors: Sequence[Tensor]) -> Choice:
+    """Check and plan a call, and remember what it looked like."""
+    single_passes.check(cell, operands)
+    problem = single_passes.problem_of(cell, operands, eager.needs_grad(*operands))
+    if operands[0].numel() == 0 or operands[-1].numel() == 0:
+        return Choice("reference", None, "the input is empty", problem)
+    choice = single_passes.choose(problem, operands[0].device, trail.local.forced)
+    if len(known) >= _MOST_KNOWN:
+        known.clear()
+    guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    known[key] = [(guards.check, choice), *known.get(key, ())[:_MOST_ALIKE]]
+    return choice
+
+
 def single_step(cell: str, operands: Sequence[Any]) -> tuple[Tensor, ...]:
     """The next states. `cell` is a key of `single_passes.CELLS`, and `core.single` lists the operands."""
-    mode = eager.mode(*operands)
+    mode = eager.mode()
     if mode is not eager.DIRECT:
         return _indirect(cell, operands, mode)
-    training, forced = eager.needs_grad(*operands), trail.local.forced
-    key = (cell, training, forced, *[t if t is None else (t.shape, t.dtype, t.device) for t in operands])
-    choice = known.get(key)
-    if choice is None:
-        single_passes.check(cell, operands)
-        if operands[0].numel() == 0 or operands[-1].numel() == 0:
-            return _on_reference(cell, operands, "the input is empty")
-        if len(known) >= _MOST_KNOWN:
-            known.clear()
-        problem = single_passes.problem_of(cell, operands, training)
-        choice = known[key] = single_passes.choose(problem, operands[0].device, forced)
+    tensors, local = [tensor for tensor in operands if tensor is not None], trail.local
+    # With these, the number of tensors tells which operands are there.
+    absent = operands[1] is None, operands[4] is None, operands[5] is None, len(tensors)
+    key = cell, absent, getattr(operands[0], "shape", None), torch.is_grad_enabled(), local.forced
+    for matches, choice in known.get(key, ()):  # noqa: B007
+        if matches(*tensors):
+            break
+    else:
+        if eager.mode(*operands) is not eager.DIRECT:
+            return _indirect(cell, operands, eager.PLAIN)
+        if not all(tensor.is_contiguous() for tensor in tensors):
+            return single_step(cell, single_passes.dense(operands))
+        choice = _checked(cell, operands, key, tensors)
     path, plan, reason, problem = choice
     if plan is None:
         return _on_reference(cell, operands, reason)
-    trail.note(path, reason)
-    operands = single_passes.dense(operands)
-    if training:
-        return _SingleStep.apply(cell, choice, *operands)
+    if local.notes is not None:
+        trail.note(path, reason)
+    if problem.training:
+        return _apply(cell, choice, *operands)
     following, _ = single_passes.allocate(problem, operands)
     plan.forward(operands, following, None)
     return following

@@ -64,7 +64,7 @@ def _planned(cell: str, operands: Sequence[Any], training: bool) -> tuple[Any, A
 def _forward(cell: str, *arguments: Any) -> list[Tensor]:
     operands, training = _operands(cell, arguments), arguments[-1]
     single_passes.check(cell, operands)
-    unread = operands[2:4] + operands[FIRST_STATE:-1]
+    unread = *operands[2:4], *operands[FIRST_STATE:-1]
     if operands[0].shape[1] == 0 or (operands[1] is not None and any(tensor is not None for tensor in unread)):
         raise RuntimeError("expected an input with features, and with hidden gates no weights and only the last state")
     results = _fake_forward(cell, *arguments)

@@ -15,17 +15,27 @@ from seqfuse.triton.printer import printed
 from seqfuse.triton.step_tilings import padded_gates
 
 # Multiply-adds for each multiprocessor, up to which our products take less time than the host needs to call cuBLAS.
-_SMALL = {4: 1_000_000, 2: 6_000_000}
+_SMALL = {4: 4_100_000, 2: 25_000_000}
 _MOST_ROWS_TO_SUM = 256  # beyond that, too few programs would share the work
-_ROWS, _NARROW, _WIDE = 16, 16, 64
+_TILES = (16, 16), (16, 32), (16, 64), (32, 64), (64, 64)
+_WIDE = 64  # the tile of a weight's gradient
 
 
 def plan(problem: Problem, gpu: Gpu) -> Plan:
     if problem.input_size:
         weights = problem.cell.gates * round_up(problem.hidden_size, 16) * (problem.input_size + problem.hidden_size)
-        if round_up(problem.batch, _ROWS) * weights > _SMALL[problem.dtype.itemsize] * gpu.multiprocessors:
+        if round_up(problem.batch, 16) * weights > _SMALL[problem.dtype.itemsize] * gpu.multiprocessors:
             raise Declined("cuBLAS is faster at products of this size")
-    return _Plan(problem)
+    return _Plan(problem, *_tile(problem, gpu))
+
+
+def _tile(problem: Problem, gpu: Gpu) -> tuple[int, int]:
+    """Sequences and columns of a product's tile: the smallest of which the GPU runs all at once."""
+    width = padded_gates(problem.cell.gates) * problem.hidden_size
+    for rows, columns in _TILES[: 3 if problem.batch <= 16 else 4 if problem.batch <= 32 else 5]:
+        if ceil_div(problem.batch, rows) * ceil_div(width, columns) <= gpu.multiprocessors:
+            break
+    return rows, columns
 
 
 def _pair(states: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
@@ -33,8 +43,10 @@ def _pair(states: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
 
 
 class _Plan:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, rows: int, columns: int) -> None:
+        self._rows, self._columns = rows, columns
         self._problem, self._functions = problem, printed(problem.cell, problem.dtype == torch.float32)
+        self._depth = (256 if rows < 64 else 128) // problem.dtype.itemsize
         self._sizes = {"batch": problem.batch, "hidden": problem.hidden_size}
         self._no_state = () if problem.cell.states == 2 else (None,)
         # By which of their arguments are None.
@@ -44,12 +56,12 @@ class _Plan:
     @cached_property
     def _forward(self) -> Launch:
         problem, functions = self._problem, self._functions
-        rows, units = (_ROWS, 16 // padded_gates(problem.cell.gates)) if problem.input_size else (4, 128)
-        if problem.input_size and problem.dtype != torch.float32:
-            units *= 2
+        rows, units = (
+            (self._rows, self._columns // padded_gates(problem.cell.gates)) if problem.input_size else (4, 128)
+        )
         grid = (ceil_div(problem.batch, rows), ceil_div(problem.hidden_size, units))
         cell = {"TO_SLOTS": functions.slots, "PROGRAM": functions.forward, "GATES": problem.cell.gates}
-        tile = {"ROWS": rows, "UNITS": units, "DEPTH": 256 // problem.dtype.itemsize}
+        tile = {"ROWS": rows, "UNITS": units, "DEPTH": self._depth}
         return Launch(single_kernels.forward, grid, input_size=problem.input_size, **self._sizes, **cell, **tile)
 
     def forward(self, operands: Operands, following: Sequence[Tensor], tape: Tensor | None) -> None:
@@ -74,13 +86,12 @@ class _Plan:
         if absent not in self._products:
             problem = self._problem
             sizes, width = (problem.input_size, problem.hidden_size), problem.cell.gates * problem.hidden_size
-            tiles = [ceil_div(problem.batch, _NARROW) * ceil_div(size, _NARROW) for size in sizes]
+            narrow = min(self._rows, 32)
+            tiles = [ceil_div(problem.batch, narrow) * ceil_div(size, narrow) for size in sizes]
             tiles += [ceil_div(width, _WIDE) * ceil_div(size, _WIDE) for size in sizes]
             grid = (sum(count for count, unwanted in zip(tiles, absent) if not unwanted),)
-            arguments = {"input_size": sizes[0], "width": width, "NARROW": _NARROW, "WIDE": _WIDE, **self._sizes}
-            self._products[absent] = Launch(
-                single_kernels.products, grid, DEPTH=256 // problem.dtype.itemsize, **arguments
-            )
+            arguments = {"input_size": sizes[0], "width": width, "NARROW": narrow, "WIDE": _WIDE, **self._sizes}
+            self._products[absent] = Launch(single_kernels.products, grid, DEPTH=self._depth, **arguments)
         self._products[absent](*factors, *results)
 
     def backward(

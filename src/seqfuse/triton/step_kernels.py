@@ -11,6 +11,8 @@
 
 Rows of these buffers, Constants apart, are padded to 8 units, and operands hold zeros there. A sequence that is not
 running changes nothing. `hidden` is the number of units, and `h_size` that of h.
+
+A kernel asks for all that its cell reads before it multiplies, so that the product hides those loads.
 """
 
 # mypy: ignore-errors
@@ -152,34 +154,25 @@ def forward(
     initial, steps, batch, reverse, hidden,
     TO_SLOTS: tl.constexpr, PROGRAM: tl.constexpr, GATES: tl.constexpr, SLOTS: tl.constexpr, BIASES: tl.constexpr,
     VECTORS: tl.constexpr, TRAINING: tl.constexpr, KEEP_H: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr,
-    UNITS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr, TMA: tl.constexpr, TF32: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    UNITS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, TF32: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """With Inner, the program's first result is no h but goes there. EARLY hides the loads behind the product."""
+    """With Inner, the program's first result is no h but goes there."""
     STATES: tl.constexpr = len(Finals)
     row, unit, inside = _tile(batch, hidden, ROWS, UNITS)
     pitch = _padded(hidden)
-    if not EARLY:
-        await_previous(OVERLAP)
-        wh = product_tiles(
-            A, W, Sums, geometry, position, row, unit, inside, pitch, steps, batch, reverse,
-            GATES, PARTS, DEPTH, TMA, TF32,
-        )  # fmt: skip
     moment = _moment(position, row, steps, batch, reverse, Lengths, Reset)
     gates = Gates + _line(moment[0], steps, row, batch) * (SLOTS + STATES if TRAINING else GATES) * pitch + unit
     wx = _load_each(gates, pitch, inside, 0, GATES)
     bias_ih = _constants(Constants, unit, hidden, 0, BIASES // 2, BIASES + VECTORS)
     bias_hh = _constants(Constants, unit, hidden, BIASES // 2, BIASES // 2, BIASES + VECTORS)
     vector = _constants(Constants, unit, hidden, BIASES, VECTORS, BIASES + VECTORS)
-    if EARLY:
-        await_previous(OVERLAP)
+    await_previous(OVERLAP)
     states = State + _line(0, STATES, row, batch) * pitch + unit
     state = _load_each(states, tl.cast(batch, tl.int64) * pitch, inside, 0, STATES)
-    if EARLY:
-        wh = product_tiles(
-            A, W, Sums, geometry, position, row, unit, inside, pitch, steps, batch, reverse,
-            GATES, PARTS, DEPTH, TMA, TF32,
-        )  # fmt: skip
+    wh = product_tiles(
+        A, W, Sums, geometry, position, row, unit, inside, pitch, steps, batch, reverse,
+        GATES, PARTS, DEPTH, TMA, TF32,
+    )  # fmt: skip
 
     wx = _widened(wx, inside)
     if BIASES:
@@ -194,8 +187,8 @@ def forward(
             _store_operand(Inner, 0, 1, following[0], row, unit, row < batch, batch, hidden, TF32)
         else:
             _hand_on(
-                following[index], State, Operand, Output, Finals, Mask, initial, moment, row, unit, batch, hidden, hidden,
-                index, index > 0 or KEEP_H, TF32,
+                following[index], State, Operand, Output, Finals, Mask, initial, moment, row, unit, batch,
+                hidden, hidden, index, index > 0 or KEEP_H, TF32,
             )  # fmt: skip
     if TRAINING:
         for index in tl.static_range(SLOTS):
@@ -256,36 +249,29 @@ def backward(
     GradInitials, Lengths, Reset, Mask, steps, batch, reverse, hidden,
     FORWARD: tl.constexpr, PROGRAM: tl.constexpr, GATES: tl.constexpr, SLOTS: tl.constexpr, VECTORS: tl.constexpr,
     STATES: tl.constexpr, KEEP_H: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr,
-    DEPTH: tl.constexpr, EARLY: tl.constexpr, TMA: tl.constexpr, TF32: tl.constexpr, OVERLAP: tl.constexpr,
+    GRAD_SLOTS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, TF32: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The product takes the next position's gate gradients through `weight_hh`.
 
     With Inner it takes this position's gradient of h through the projection, whose operand is recomputed into Inner.
-    `GradVectors[direction, tile of rows, vector, unit]` is added to.
+    `GradVectors[direction, tile of rows, vector, unit]` is added to. GradGates has GRAD_SLOTS rows for each step of
+    a sequence, and may be the tape itself.
     """
     row, unit, inside = _tile(batch, hidden, ROWS, UNITS)
     pitch, source = _padded(hidden), position + 1 if Inner is None else position
-    if not EARLY:
-        await_previous(OVERLAP)
-        through = product_tiles(
-            A, W, Sums, geometry, source, row, unit, inside, pitch, steps, batch, reverse,
-            1, PARTS, DEPTH, TMA, TF32,
-        )[0]  # fmt: skip
     moment = _moment(position, row, steps, batch, reverse, Lengths, Reset)
     line, live, stored = _line(moment[0], steps, row, batch), moment[1] & inside, inside & _exists(position, row, batch)
     tape = Tape + line * (SLOTS + STATES) * pitch + unit
     slot, state = _load_each(tape, pitch, live, 0, SLOTS), _load_each(tape, pitch, live, SLOTS, STATES)
     vector = _constants(Constants, unit, hidden, 0, VECTORS, VECTORS)
     outside = _from_outside(GradOutput, moment, row, unit, batch, hidden)
-    if EARLY:
-        await_previous(OVERLAP)
+    await_previous(OVERLAP)
     carry, carry_stride = Carry + _line(0, STATES, row, batch) * pitch + unit, tl.cast(batch, tl.int64) * pitch
     carried = _load_each(carry, carry_stride, inside, 0, STATES)
-    if EARLY:
-        through = product_tiles(
-            A, W, Sums, geometry, source, row, unit, inside, pitch, steps, batch, reverse,
-            1, PARTS, DEPTH, TMA, TF32,
-        )[0]  # fmt: skip
+    through = product_tiles(
+        A, W, Sums, geometry, source, row, unit, inside, pitch, steps, batch, reverse,
+        1, PARTS, DEPTH, TMA, TF32,
+    )[0]  # fmt: skip
 
     if Inner is None:
         through = _dropped(through, Mask, row, unit, batch, hidden)
@@ -298,15 +284,15 @@ def backward(
     slot, state, vector = _widened(slot, inside), _widened(state, inside), _widened(vector, inside)
     grad_wx, grad_wh, grad_state, grad_vector = PROGRAM(slot, state, vector, grad)
 
+    # Threads may hold copies of one element, and all must have read it before one overwrites it.
+    tl.debug_barrier()
     real = moment[1] & (unit < hidden)
     grad_gates = grad_wx + grad_wh if SLOTS > GATES else grad_wx
     for index in tl.static_range(len(grad_gates)):
-        address = GradGates + (line * len(grad_gates) + index) * pitch + unit
+        address = GradGates + (line * GRAD_SLOTS + index) * pitch + unit
         tl.store(address, as_operand(tl.where(real, grad_gates[index], 0.0), TF32), stored)
     if Inner is not None:
         tl.store(Inner + line * pitch + unit, tl.where(real, FORWARD(slot, state, vector)[0], 0.0), stored)
-    # Threads may hold copies of one element, and all must have read it before one overwrites it.
-    tl.debug_barrier()
     for index in tl.static_range(0 if KEEP_H else 1, STATES):
         tl.store(carry + index * carry_stride, grad_state[index], live)
     if GradVectors is not None:

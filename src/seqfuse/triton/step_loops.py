@@ -47,10 +47,10 @@ def forward(problem: Problem, tilings: Sequence[Tiling], layer: Layer) -> None:
     hidden, h_size, stages = problem.hidden_size, problem.state_sizes[0], Stages(problem, len(x))
     state, operand = _room(problem, x, cell.states, hidden, torch.float32), _room(problem, x, 2, h_size)
     inner = _room(problem, x, 1, hidden) if problem.proj_size or cell.late else None
-    buffers = {"State": state, "Operand": operand, "Finals": tuple(layer.final), **_options(layer)}
+    buffers: dict[str, Any] = {"State": state, "Operand": operand, "Finals": tuple(layer.final), **_options(layer)}
     buffers |= {"initial": tuple(map(float, cell.initial)), "hidden": hidden}
     handing_on = {**buffers, "Output": layer.output, "KEEP_H": problem.training or reads_state(cell, 0)}
-    arguments = handing_on | {
+    arguments: dict[str, Any] = handing_on | {
         "Gates": products.input_gates(problem, layer),
         "Constants": _joined(vector for own in layer.weights for vector in (own.bias_ih, own.bias_hh, *own.vectors)),
         "TO_SLOTS": functions.slots,
@@ -114,13 +114,17 @@ def _projection_gradients(problem: Problem, gradients: Gradients, grad_h: Tensor
 def backward(problem: Problem, tilings: Sequence[Tiling], layer: Layer, gradients: Gradients) -> None:
     cell, functions, x = problem.cell, _functions(problem), layer.input
     hidden, h_size, steps = problem.hidden_size, problem.state_sizes[0], len(x)
-    stages, gate_grads, shares = Stages(problem, steps), products.gate_gradients(problem, steps, x.device), None
+    stages, shares = Stages(problem, steps), None
+    if cell.split:  # The product needs the gradients of `wh` side by side, which those of the slots are not.
+        gate_grads = products.gate_gradients(problem, steps, x.device)
+    else:
+        gate_grads = products.slot_gradients(problem, layer, gradients.last_use)
     if any(vector is not None for own in gradients.weights for vector in own.vectors):
         tiles = ceil_div(problem.batch, stages.tile_rows(tilings[-1]))
         shares = x.new_zeros((problem.directions, tiles, cell.vectors, hidden), dtype=torch.float32)
-    ends = {"GradOutput": gradients.output, "GradFinals": tuple(gradients.final), **_options(layer)}
+    ends: dict[str, Any] = {"GradOutput": gradients.output, "GradFinals": tuple(gradients.final), **_options(layer)}
     ends["GradInitials"] = gradients.initial and tuple(gradients.initial)
-    arguments = ends | {
+    arguments: dict[str, Any] = ends | {
         "Tape": layer.tape,
         "Constants": _joined(vector for own in layer.weights for vector in own.vectors),
         "Carry": _room(problem, x, cell.states, hidden, torch.float32),
@@ -133,6 +137,7 @@ def backward(problem: Problem, tilings: Sequence[Tiling], layer: Layer, gradient
         "SLOTS": cell.slots,
         "VECTORS": cell.vectors,
         "STATES": cell.states,
+        "GRAD_SLOTS": gate_grads.stride(2) // problem.pitch,
         "KEEP_H": reads_state(cell, 0),
     }
     grad_wh = gate_grads[:, :, :, -cell.gates :].flatten(3)

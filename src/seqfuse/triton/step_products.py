@@ -2,7 +2,9 @@
 
 A product multiplies an *operand* `A[direction, plane, sequence, k]` by weights `W[direction, gate, unit, k]`. Step t
 reads plane `t % planes`, so one rule serves a single buffer, a double buffer and a whole history. With TMA, A and W
-are tensor descriptors. Otherwise they are pointers, and `geometry` gives their layout in units of 8 elements.
+are tensor descriptors. Otherwise they are pointers, and `geometry` gives their layout. It holds the number of
+planes; then in units of 8 elements W's units, the depth, A's row stride, and W's direction and row strides; and last
+1 if odd steps sweep k backwards.
 
 A *position* counts steps in a direction's own order. Bit d of `reverse` says that direction d runs backwards in time.
 """
@@ -49,7 +51,7 @@ def multiply(
     GATES: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr, DEPTH: tl.constexpr,
     TMA: tl.constexpr, TF32: tl.constexpr,
 ):  # fmt: skip
-    """This program's tile, summed over one of `parts` stretches of k: [ROWS, gates (padded to a power of two) * UNITS]."""
+    """This program's tile, summed over one of `parts` stretches of k: [ROWS, padded gates * UNITS]."""
     PADDED: tl.constexpr = power_of_two(GATES)
     planes, units, depth, turning = geometry[0], geometry[1] * 8, geometry[2] * 8, geometry[6]
     t, _ = time_at(position, direction, steps, reverse)

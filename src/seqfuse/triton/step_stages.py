@@ -15,6 +15,7 @@ from seqfuse.triton.step_tilings import Tiling, padded_gates
 Action = Callable[[int], None]  # takes a position
 
 _PACK_BLOCK = 64
+_CELL_ROWS, _CELL_UNITS = 4, 128  # the tile of an element-wise kernel that multiplies nothing
 
 
 def rounds_to_tf32(problem: Problem) -> bool:
@@ -49,14 +50,14 @@ class Stages:
         self.sizes = {"steps": steps, "batch": problem.batch, "reverse": reverse}
 
     def _options(self, tiling: Tiling) -> dict[str, Any]:
-        overlap = bool(tiling.overlap) and not INTERPRETED
+        overlap = tiling.overlap and not INTERPRETED
         depth = tiling.depth // self._problem.dtype.itemsize
         options = {"DEPTH": depth, "TMA": tiling.tma, "TF32": rounds_to_tf32(self._problem)}
         return self.sizes | options | {"OVERLAP": overlap, "launch_pdl": overlap}
 
     def _factors(self, tiling: Tiling, a: Tensor, w: Tensor, units: int) -> dict[str, Any]:
         eighths = (w.shape[2], w.shape[3], a.stride(2), w.stride(0), w.stride(2))
-        geometry = (a.shape[1], *(size // 8 for size in eighths), tiling.turn)
+        geometry = (a.shape[1], *(size // 8 for size in eighths), int(tiling.turn))
         factors = {"A": a, "W": w, "geometry": geometry, "ROWS": tiling.rows, "UNITS": units}
         if tiling.tma:
             depth = tiling.depth // a.itemsize
@@ -94,17 +95,14 @@ class Stages:
 
     def tile_rows(self, tiling: Tiling) -> int:
         """The sequences of one program of the element-wise kernel."""
-        return tiling.rows if tiling.kind == "fused" else tiling.cell[0]
+        return tiling.rows if tiling.kind == "fused" else _CELL_ROWS
 
     def consumer(self, kernel: Any, tiling: Tiling, sums: Tensor, units: int, **arguments: Any) -> Action:
         """The element-wise kernel of a stage whose product is not fused."""
-        rows, tile_units, warps = tiling.cell
-        grid = (ceil_div(self._problem.batch, rows), ceil_div(units, tile_units), len(sums))
+        grid = (ceil_div(self._problem.batch, _CELL_ROWS), ceil_div(units, _CELL_UNITS), len(sums))
         arguments |= self._options(tiling._replace(depth=0, tma=False))
-        if "EARLY" in kernel.arg_names:
-            arguments["EARLY"] = True
         unused = {"A": None, "W": None, "geometry": None, "PARTS": tiling.parts}
-        return Launch(kernel, grid, **unused, Sums=sums, ROWS=rows, UNITS=tile_units, num_warps=warps, **arguments)
+        return Launch(kernel, grid, **unused, Sums=sums, ROWS=_CELL_ROWS, UNITS=_CELL_UNITS, **arguments)
 
     def stage(
         self, kernel: Any, tiling: Tiling, a: Tensor, w: Tensor, ahead: int = 0, **arguments: Any
@@ -115,7 +113,5 @@ class Stages:
             return [self.product(tiling, a, w, sums, ahead), self.consumer(kernel, tiling, sums, units, **arguments)]
         tile_units = tiling.columns // padded_gates(gates)
         grid = (ceil_div(self._problem.batch, tiling.rows), ceil_div(units, tile_units), directions)
-        if "EARLY" in kernel.arg_names:
-            arguments["EARLY"] = tiling.early
         arguments |= self._options(tiling) | self._factors(tiling, a, w, tile_units)
         return [Launch(kernel, grid, Sums=None, PARTS=1, **arguments)]
