@@ -66,10 +66,10 @@ def test_other_cells(device, path, cell):
     [
         ("cluster", {"blocks": 1, "teams": 2}),
         ("cluster", {"blocks": 3, "teams": 1, "row_warps": 2, "depth_warps": 4}),
-        ("cluster", {"blocks": 2, "gang": 2, "teams": 1}),
+        ("cluster", {"blocks": 2, "gang": 2, "teams": 2}),
         ("wide", {"units": 8, "teams": 4, "slices": 4}),
-        ("wide", {"units": 16, "gang": 2, "teams": 2, "depth": 2, "slices": 1}),
-        ("wide", {"units": 24, "teams": 1, "depth": 2, "gang": 1, "slices": 2}),
+        ("wide", {"units": 16, "gang": 2, "teams": 2, "slices": 1}),
+        ("wide", {"units": 24, "teams": 1, "gang": 1, "slices": 2}),
     ],
     ids=str,
 )

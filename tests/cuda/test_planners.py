@@ -63,7 +63,9 @@ def assert_compiles(tiling, gpu):
     if len(set(tiling.registers)) > 1:  # with fewer, a warpgroup would wait for its registers for ever
         assert f"Used {tiling.registers.launch} registers" in log
     assert nvrtc.compile(source.prepare(tiling), gpu.capability).cubin
-    return int(re.search(r"(\d+) bytes spill stores", log)[1])
+    stack, spilled = map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups())
+    assert stack <= spilled + 8  # any more is an array in local memory, from a loop that was not unrolled
+    return spilled
 
 
 @pytest.mark.parametrize("gpu", gpus.ALL, ids=lambda gpu: gpu.name)
@@ -78,11 +80,18 @@ def test_every_workload_has_a_plan(name, gpu):
 
 @pytest.mark.parametrize("gpu", gpus.ALL, ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("stack512", torch.float16), ("diarize", torch.float32), ("word-lm", torch.bfloat16)], ids=str
+    ("name", "dtype"),
+    [
+        ("stack512", torch.float16),
+        ("diarize", torch.float32),
+        ("word-lm", torch.bfloat16),
+        ("deepspeech", torch.float32),
+    ],
+    ids=str,
 )
 def test_chosen_kernels_compile(name, dtype, gpu):
     tilings = {schedule.tiling for schedule in schedules(choose_for(workload(name, dtype), gpu).plan)}
-    assert tilings or (name, gpu.shared_memory < 128_000) == ("stack512", True)
+    assert tilings or (gpu is not gpus.H100 and name in ("stack512", "deepspeech"))
     for tiling in tilings:
         assert assert_compiles(tiling, gpu) <= 256
 

@@ -8,49 +8,66 @@ import itertools
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from seqfuse.core.blas import matmul
+from seqfuse.core.blas import Matrix, Product, Shape, product
 from seqfuse.core.contract import Gradients, Layer, Problem, round_up
-from seqfuse.core.graph import Equations
 
 
 def padded(tensor: Tensor, *sizes: int) -> Tensor:
     """`tensor`, starting on 16 bytes, with zeros added until its last axes have these sizes."""
-    margins = [n for axis, size in enumerate(reversed(sizes), 1) for n in (0, size - tensor.shape[-axis])]
-    if any(margins):
-        return pad(tensor, margins)
-    return tensor if tensor.data_ptr() % 16 == 0 else tensor.clone()
+    present = tensor.shape[tensor.dim() - len(sizes) :]
+    if present == sizes:
+        return tensor.clone() if tensor.data_ptr() % 16 else tensor
+    margins = [n for size, now in zip(sizes[::-1], present[::-1]) for n in (0, size - now)]
+    return torch.constant_pad_nd(tensor, margins)
 
 
-def _input_rows(problem: Problem, input: Tensor) -> Tensor:
-    return padded(input.view(-1, problem.input_size), round_up(problem.input_size, 8))
+class _Products:
+    """Those of one problem and number of steps. Short calls wait for the host, so each is worked out only once."""
+
+    def __init__(self, problem: Problem, steps: int, device: int) -> None:
+        self.problem, self.rows, self.device = problem, steps * problem.batch, device
+        self.input_width, self.h_width = round_up(problem.input_size, 8), round_up(problem.state_sizes[0], 8)
+        self.gate_width = problem.cell.gates * problem.pitch
+        self.is_ragged = problem.hidden_size % 8 > 0 or problem.input_size % 8 > 0
+        self._input = Matrix(self.rows, self.input_width, self.input_width)
+        self._weights = Matrix(self.gate_width, self.input_width, self.input_width)
+        self.of_gates = functools.cache(self._of_gates)
+        self.of_input = functools.cache(self._of_input)
+        self.of_weights = functools.cache(self._of_weights)
+
+    def _product(self, a: Matrix, b: Matrix, out_leading: int, accumulate: bool = False) -> Product:
+        return product(Shape(a, b, out_leading, self.problem.dtype, self.problem.tf32, accumulate), self.device)
+
+    def _of_gates(self, leading: int) -> Product:
+        return self._product(self._input, self._weights.t(), leading)
+
+    def _of_input(self, leading: int, accumulate: bool) -> Product:
+        return self._product(Matrix(self.rows, self.gate_width, leading), self._weights, self.input_width, accumulate)
+
+    def _of_weights(self, gates: int, leading: int, width: int, operand_leading: int) -> Product:
+        grads = Matrix(self.rows, gates * self.problem.pitch, leading)
+        return self._product(grads.t(), Matrix(self.rows, width, operand_leading), width)
+
+    def input_weights(self, weight: Tensor) -> Tensor:
+        if not self.is_ragged:
+            return padded(weight)
+        return padded(weight.view(self.problem.cell.gates, -1, weight.shape[1]), self.problem.pitch, self.input_width)
 
 
-def _input_weights(problem: Problem, weight: Tensor) -> Tensor:
-    """[gates * pitch, padded I]"""
-    if problem.hidden_size % 8 == 0 and problem.input_size % 8 == 0:
-        return padded(weight)
-    by_gate = weight.view(problem.cell.gates, problem.hidden_size, problem.input_size)
-    return padded(by_gate, problem.pitch, round_up(problem.input_size, 8)).flatten(0, 1)
-
-
-def _columns(buffer: Tensor, direction: int, first: int, count: int) -> Tensor:
-    """`count` columns of one direction of [D, T, B, slots, pitch], from slot `first` on, as a matrix of T * B rows."""
-    (_, steps, batch, _, pitch), strides = buffer.shape, buffer.stride()
-    start = buffer.storage_offset() + direction * strides[0] + first * pitch
-    return buffer.as_strided((steps * batch, count), (strides[2], 1), start)
+_products = functools.lru_cache(1024)(_Products)
 
 
 def input_gates(problem: Problem, layer: Layer) -> Tensor:
     """[D, T, B, slots, pitch], whose first slots hold `weight_ih @ x` without a bias. In training it is the tape."""
-    gates, pitch, buffer = problem.cell.gates, problem.pitch, layer.tape
+    input, buffer = layer.input, layer.tape
+    products = _products(problem, steps := input.shape[0], input.get_device())
     if buffer is None:
-        buffer = layer.input.new_empty((problem.directions, *layer.input.shape[:2], gates, pitch))
-    rows = _input_rows(problem, layer.input)
+        buffer = input.new_empty((problem.directions, steps, problem.batch, problem.cell.gates, problem.pitch))
+    input, leading = padded(input, products.input_width), buffer.shape[3] * problem.pitch
     for direction, weights in enumerate(layer.weights):
-        out = _columns(buffer, direction, 0, gates * pitch)
-        matmul(out, rows, _input_weights(problem, weights.ih).t(), tf32=problem.tf32)
+        offsets = (direction * products.rows * leading, 0, 0)
+        products.of_gates(leading)(buffer, input, products.input_weights(weights.ih), None, offsets)
     return buffer
 
 
@@ -72,32 +89,42 @@ def slot_gradients(problem: Problem, layer: Layer, last_use: bool) -> Tensor:
 
 
 @functools.lru_cache(256)
-def _hidden_runs(cell: Equations, rows: int) -> list[tuple[int, int, int]]:
+def _hidden_runs(problem: Problem, rows: int) -> list[tuple[int, int, int]]:
     """(first gate, its row, gates) for each run of gates whose gradients of `wh` are neighbours among so many rows."""
+    cell = problem.cell
     if rows > cell.slots:
         return [(0, cell.gates, cell.gates)]
     runs = (list(run) for _, run in itertools.groupby(range(cell.gates), lambda gate: cell.hidden_slot(gate) - gate))
     return [(run[0], cell.hidden_slot(run[0]), len(run)) for run in runs]
 
 
-def _weight_gradient(problem: Problem, out: Tensor, gates: Tensor, operand: Tensor) -> None:
-    if out.shape == (gates.shape[1], operand.shape[1]):
-        matmul(out, gates.t(), operand, tf32=problem.tf32)
-        return
-    roomy = out.new_empty((gates.shape[1], operand.shape[1]))
-    matmul(roomy, gates.t(), operand, tf32=problem.tf32)
-    wanted = out.view(-1, problem.hidden_size, out.shape[1])
-    wanted.copy_(roomy.view(len(wanted), problem.pitch, -1)[:, : wanted.shape[1], : wanted.shape[2]])
+def _weight_gradient(
+    products: _Products,
+    out: Tensor,
+    runs: list[tuple[int, int, int]],
+    grads: tuple[Tensor, int, int],
+    operand: tuple[Tensor, int, int],
+) -> None:
+    """`grads` and `operand` are each a tensor, where its matrix starts, and its leading dimension."""
+    problem, columns = products.problem, out.shape[1]
+    gates, pitch, width = problem.cell.gates, problem.pitch, round_up(columns, 8)
+    fits = width == columns and pitch == problem.hidden_size
+    roomy = out if fits else out.new_empty((gates, pitch, width))
+    for gate, row, count in runs:
+        offsets = (gate * pitch * width, grads[1] + row * pitch, operand[1])
+        products.of_weights(count, grads[2], width, operand[2])(roomy, grads[0], operand[0], None, offsets)
+    if not fits:
+        out.view(gates, -1, columns).copy_(roomy.as_strided((gates, problem.hidden_size, columns), roomy.stride()))
 
 
-def _input_gradient(problem: Problem, layer: Layer, out: Tensor, gate_grads: Tensor) -> None:
-    wanted, width = out.view(-1, problem.input_size), round_up(problem.input_size, 8)
-    roomy = wanted if width == problem.input_size else out.new_empty((wanted.shape[0], width))
+def _input_gradient(products: _Products, layer: Layer, out: Tensor, gate_grads: Tensor, leading: int) -> None:
+    fits = products.input_width == out.shape[2]
+    roomy = out if fits else out.new_empty((*out.shape[:2], products.input_width))
     for direction, weights in enumerate(layer.weights):
-        wx = _columns(gate_grads, direction, 0, problem.cell.gates * problem.pitch)
-        matmul(roomy, wx, _input_weights(problem, weights.ih), tf32=problem.tf32, accumulate=direction > 0)
-    if roomy is not wanted:
-        wanted.copy_(roomy[:, : problem.input_size])
+        offsets = (0, direction * products.rows * leading, 0)
+        products.of_input(leading, direction > 0)(roomy, gate_grads, products.input_weights(weights.ih), None, offsets)
+    if not fits:
+        out.copy_(roomy.as_strided(out.shape, roomy.stride()))
 
 
 def finish_backward(problem: Problem, layer: Layer, gradients: Gradients, gate_grads: Tensor) -> None:
@@ -105,25 +132,25 @@ def finish_backward(problem: Problem, layer: Layer, gradients: Gradients, gate_g
 
     The h on the tape must be finite past a sequence's end. Past its size it may be anything.
     """
-    assert layer.tape is not None
-    gates, hidden, (steps, batch, _) = problem.cell.gates, problem.hidden_size, layer.input.shape
+    input, tape, cell, pitch = layer.input, layer.tape, problem.cell, problem.pitch
+    assert tape is not None
+    products, leading = _products(problem, input.shape[0], input.get_device()), gate_grads.stride(2)
     if gradients.input is not None:
-        _input_gradient(problem, layer, gradients.input, gate_grads)
+        _input_gradient(products, layer, gradients.input, gate_grads, leading)
     if any(wanted.ih is not None for wanted in gradients.weights):
-        input = layer.input
-        if layer.lengths is not None:  # a zero gradient would not cancel a NaN in the padding
-            ended = torch.arange(steps, device=input.device).view(steps, 1, 1) >= layer.lengths.view(batch, 1)
-            input = torch.where(ended, 0, input)
-        rows = _input_rows(problem, input)
+        if layer.lengths is not None:
+            # A zero gradient would not cancel a NaN in the padding. One before the end has reached the gradient itself.
+            input = input.nan_to_num(0.0, 0.0, 0.0)
+        input = padded(input, products.input_width)
     for direction, wanted in enumerate(gradients.weights):
+        grads = (gate_grads, direction * products.rows * leading, leading)
         if wanted.ih is not None:
-            _weight_gradient(problem, wanted.ih, _columns(gate_grads, direction, 0, gates * problem.pitch), rows)
+            _weight_gradient(products, wanted.ih, [(0, 0, cell.gates)], grads, (input, 0, products.input_width))
         if wanted.hh is not None:
-            width = round_up(problem.state_sizes[0], 8)
-            h = _columns(layer.tape, direction, problem.cell.slots, width)
+            tape_leading = (cell.slots + cell.states) * pitch
+            h = (tape, direction * products.rows * tape_leading + cell.slots * pitch, tape_leading)
             if layer.recurrent_mask is not None:
-                mask = padded(layer.recurrent_mask[direction], width)
-                h = (h.view(steps, batch, width) * mask).to(h.dtype).view(-1, width)
-            for gate, row, count in _hidden_runs(problem.cell, gate_grads.shape[3]):
-                own = wanted.hh if count == gates else wanted.hh.narrow(0, gate * hidden, count * hidden)
-                _weight_gradient(problem, own, _columns(gate_grads, direction, row, count * problem.pitch), h)
+                mask = padded(layer.recurrent_mask[direction], products.h_width)
+                masked = tape[direction, :, :, cell.slots, : products.h_width] * mask
+                h = (masked.to(tape.dtype).contiguous(), 0, products.h_width)
+            _weight_gradient(products, wanted.hh, _hidden_runs(problem, gate_grads.shape[3]), grads, h)

@@ -17,34 +17,37 @@ _MEMORY_BYTES, _PRODUCT_FLOPS = 2.5e6, 5e8  # in a microsecond
 class Rates(NamedTuple):
     """Nanoseconds on Hopper, fitted by benchmarks/fit_costs.py."""
 
-    product: float = 15.4
-    mma: float = 0.739
-    lone_mma: float = 0.759  # more, where no second warp shares the scheduler
-    overflow_fragment: float = 1.25
-    chunk: float = 2.13
-    partial_row: float = 0.221
-    ganged_partial_row: float = 0.17
-    decoded_chunk: float = 16.2
-    cell: float = 125
-    cell_node: float = 3
-    cell_partial: float = 5.47
-    cell_scaled: float = 41.8
-    cell_letter: float = 30.1
-    cell_crowding: float = 0.567  # a share, for each warp that a team has on a scheduler
-    cell_on_path: float = 0.46  # the share that comes between receiving and publishing
-    product_issue: float = 1.29  # the shares of each stage's time in which a scheduler can do nothing else
-    cell_issue: float = 0.592
-    handover: float = 0.788  # the share of the product's time that a lone team cannot overlap
-    queue: float = 0.405  # the share of each other tile's turn that a tile waits for
-    block_hop: float = 15.7
-    cluster_hop: float = 185
-    cluster_kilobyte: float = 62.7
-    chip_hop: float = 436
-    chip_hop_block: float = 0.946
-    mail_hop: float = 729
-    chip_kilobyte: float = 13.8
-    polled_chunk: float = 34.8
-    round_trip: float = 331
+    product: float = 11.4
+    mma: float = 0.656
+    lone_mma: float = 0.785  # more, where no second warp shares the scheduler
+    overflow_fragment: float = 1.27
+    chunk: float = 2.37
+    partial_row: float = 0.254
+    ganged_partial_row: float = 0.216
+    decoded_chunk: float = 16.4
+    cell: float = 75.3
+    cell_node: float = 5.77
+    cell_partial: float = 5.25
+    cell_scaled: float = 36.4
+    cell_letter: float = 9.67
+    cell_chip: float = 8.88  # where it queues behind the polling of L2
+    cell_wavefront: float = 93.5
+    cell_crowding: float = 0.8  # a share, for each warp that a team has on a scheduler
+    cell_on_path: float = 0.102  # the share that comes between receiving and publishing
+    product_issue: float = 1.18  # the shares of each stage's time in which a scheduler can do nothing else
+    cell_issue: float = 0.58
+    handover: float = 0.917  # the share of the product's time that a lone team cannot overlap
+    queue: float = 0.491  # the share of each other tile's turn that a tile waits for
+    block_hop: float = 14.8
+    cluster_hop: float = 274
+    cluster_kilobyte: float = 61.8
+    chip_hop: float = 410
+    chip_hop_block: float = 1.53
+    mail_hop: float = 776
+    chip_kilobyte: float = 14.4
+    chip_row: float = 1.31
+    polled_chunk: float = 30.4
+    round_trip: float = 341
 
 
 RATES = Rates()
@@ -52,7 +55,7 @@ RATES = Rates()
 
 def _slowest(*times: float) -> float:
     """A soft maximum, since stages of similar length hold each other up."""
-    return sum(time**6 for time in times) ** (1 / 6)
+    return sum(time**8 for time in times) ** (1 / 8)
 
 
 def _product_time(tiling: Tiling, rates: Rates) -> float:
@@ -70,6 +73,7 @@ def _cell_time(tiling: Tiling, rates: Rates) -> float:
     time = rates.cell + rates.cell_node * work.operations + rates.cell_scaled * work.scaled
     time += rates.cell_partial * tiling.depth_warps * work.received * (tiling.slices == 1)
     time += rates.cell_letter * tiling.slices * ((tiling.slices > 1) + (work.layers > 1))
+    time += rates.cell_chip * (not tiling.clustered) + rates.cell_wavefront * (work.layers > 1)
     return time * (1 + rates.cell_crowding * ((tiling.units - 1) // 32))
 
 
@@ -90,12 +94,12 @@ def step_time(problem: Problem, schedule: Schedule, gpu: Gpu, rates: Rates = RAT
         travel = rates.cluster_kilobyte * kilobytes * (1 - 1 / tiling.blocks)
     else:
         hop = rates.chip_hop + rates.chip_hop_block * tiling.blocks + rates.mail_hop * (tiling.slices > 1)
-        hop += rates.polled_chunk * tiling.chunks
+        hop += rates.polled_chunk * tiling.chunks + rates.chip_row * tiling.rows
         travel = rates.chip_kilobyte * kilobytes * tiling.row_warps
         in_flight = tiling.early if tiling.gang == 1 else tiling.gang
         fetch = rates.round_trip / in_flight if in_flight else rates.round_trip + product
     issue = rates.product_issue * product + rates.cell_issue * cell * min(1, tiling.units / 32)
-    team = cell / min(tiling.teams, schedule.tiles) + rates.handover * product * (tiling.bins == tiling.gang)
+    team = cell / min(tiling.teams, schedule.tiles) + rates.handover * product * (tiling.teams == tiling.gang)
     busiest = _slowest(issue, team, travel, fetch)
     alone = hop + tiling.gang * (travel + product) + rates.cell_on_path * cell
     loop = _slowest(alone + rates.queue * (schedule.tiles - tiling.gang) * busiest, schedule.tiles * busiest) / 1e3

@@ -28,11 +28,11 @@ def schedules(
         if capacity is None or (gang > 1 and problem.batch <= 8 * groups):
             return
         # With few tiles, packets that were asked for early would not have been written yet.
-        early_turns = (0,) if clustered or capacity == 1 or gang > 1 else (1,) if capacity < 6 else (1, 2)
-        for (rows, parts), teams, depth, early in itertools.product(_WARPS, (1, 2, 4), (1, 2), early_turns):
-            if not gang <= teams * depth <= min(capacity, 4) or (rows > 2 and not clustered):
+        early_turns = (0,) if clustered or capacity == 1 or gang > 1 else (0, 1) if capacity < 6 else (0, 1, 2)
+        for (rows, parts), teams, early in itertools.product(_WARPS, (1, 2, 4), early_turns):
+            if not gang <= teams <= capacity or (rows > 2 and not clustered):
                 continue
-            tiling = Tiling(work, clustered, units, rows, parts, teams, capacity, slices, early, gang, depth)
+            tiling = Tiling(work, clustered, units, rows, parts, teams, capacity, slices, early, gang)
             if fitted := _fitted(tiling, gpu):
                 yield Schedule(fitted, ceil_div(problem.batch, tiles * width), tiles, width, at_once)
 

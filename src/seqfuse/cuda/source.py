@@ -13,7 +13,7 @@ from seqfuse.jit.nvrtc import Source
 TOTALS_THREADS = 1024
 # The attributes that a kernel sees as constants, in capitals.
 _OF_WORK = "backward tape resets masked dropout layers"
-_OF_TILING = """clustered units blocks row_warps depth_warps teams tiles slices early gang bins held ahead lead
+_OF_TILING = """clustered units blocks row_warps depth_warps teams tiles slices early gang held ahead lead
     threads prepare_threads shared_bytes channel_bytes"""
 _REALS = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat"}
 

@@ -75,7 +75,6 @@ class Tiling:
     slices: int = 1
     early: int = 0  # turns by which packets are asked for early; each takes a set of registers
     gang: int = 1  # tiles that are multiplied at once
-    depth: int = 1  # bins of partial sums for each team
     # Set by `fitted`.
     held: int = 0
     ahead: int = 4
@@ -104,10 +103,6 @@ class Tiling:
     @property
     def fragments(self) -> int:
         return self.strips * self.chunks * 2
-
-    @property
-    def bins(self) -> int:
-        return self.teams * self.depth
 
     @property
     def lead(self) -> int:
@@ -161,7 +156,7 @@ class Tiling:
         pair = 2 * work.dtype.itemsize
         inboxes = 2 * self.tiles * (self._tile_bytes + 16) if self.clustered else 0
         overflow = (self.fragments - self.held) * self.product_threads * 16
-        partials = self.bins * (self.depth_warps * 32 * (2 * round_up(self.row_warps * self.strips * 8, 16) + 20) + 8)
+        partials = self.teams * (self.depth_warps * 32 * (2 * round_up(self.row_warps * self.strips * 8, 16) + 20) + 8)
         packer = work.sent * (seats + 4) * pair if work.sent > 1 else 0
         carried = (
             (self.tiles if self.tiles > self.teams else 1) * self.team_threads * (8 * (cell.states + work.masked) + 4)

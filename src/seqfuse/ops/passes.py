@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from seqfuse.core.contract import Dropout, Gradients, Layer, Problem, StackPlan, WeightGradients, Weights
@@ -103,11 +104,11 @@ def backward(
     On their `last_use`, the `saved` tensors may be overwritten.
     """
     states, top = len(call.initial or ()), problem.layers - 1
-    grad_input = call.input.new_empty(call.input.shape) if wanted[0] else None
+    grad_input = torch.empty_like(call.input) if wanted[0] else None
     grad_initial = None
     if call.initial is not None and any(wanted[1 : 1 + states]):
-        grad_initial = tuple(part.new_empty(part.shape) for part in call.initial)
-    grad_parameters = [p.new_empty(p.shape) if want else None for p, want in zip(call.parameters, wanted[1 + states :])]
+        grad_initial = tuple(torch.empty_like(part) for part in call.initial)
+    grad_parameters = [torch.empty_like(p) if want else None for p, want in zip(call.parameters, wanted[1 + states :])]
     by_layer = zip(
         _by_layer(problem, grad_final),
         _by_layer(problem, grad_initial),

@@ -64,7 +64,7 @@ struct ClusterLink {
     }
   }
 
-  INLINE void receive(Turn turn, Pair (&sums)[RECEIVED]) { shared.partials.take(seat, turn.tile, sums); }
+  INLINE void receive(Turn, Pair (&sums)[RECEIVED]) { shared.partials.take(seat, sums); }
 
   // A cluster runs one layer.
   static constexpr bool fed() { return false; }

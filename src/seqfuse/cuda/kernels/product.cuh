@@ -2,12 +2,10 @@
 #pragma once
 #include "operand.cuh"
 
-// BINS bins, each with one tile's sums, still in DEPTH_WARPS parts. A tile always has the same bin and the same team.
+// A bin for each team, with one tile's sums, still in DEPTH_WARPS parts.
 class Partials {
  public:
-  INLINE static u32 bin_of(u32 tile) { return tile % BINS; }
-
-  INLINE void init(int readers) { UNROLLED(bin, BINS) emptied[bin].init(readers / 32); }
+  INLINE void init(int readers) { UNROLLED(bin, TEAMS) emptied[bin].init(readers / 32); }
 
   // A writer claims a bin, puts its sums, and announces them.
   INLINE void claim(u32 bin, u32 parity) { emptied[bin].wait(parity); }
@@ -41,14 +39,13 @@ class Partials {
     if (threadIdx.x % 32 == 0) emptied[bin].arrive();
   }
 
-  INLINE void take(const Seat& seat, u32 tile, Pair (&sums)[RECEIVED]) {
-    const u32 bin = BINS == TEAMS ? seat.team : bin_of(tile);
-    wait(bin, TEAM_THREADS);
+  INLINE void take(const Seat& seat, Pair (&sums)[RECEIVED]) {
+    wait(seat.team, TEAM_THREADS);
     UNROLLED(parcel, PARCELS) {
-      const Parcel own = sum(bin, seat.column, seat.pair, parcel);
+      const Parcel own = sum(seat.team, seat.column, seat.pair, parcel);
       UNROLLED(n, PARCEL_PAIRS) sums[parcel * PARCEL_PAIRS + n] = own[n];
     }
-    release(bin);
+    release(seat.team);
   }
 
  private:
@@ -56,8 +53,8 @@ class Partials {
   static constexpr int ROW_PAIRS = round_up(ROW_WARPS * STRIPS * 8, 16), ODD = ROW_PAIRS + 8, TWO = 2 * ROW_PAIRS + 20;
   INLINE static u32 start_of(u32 column) { return column / 2 * TWO + column % 2 * ODD; }
 
-  alignas(16) Pair parts[BINS][DEPTH_WARPS][4 * TWO];
-  Barrier emptied[BINS];
+  alignas(16) Pair parts[TEAMS][DEPTH_WARPS][4 * TWO];
+  Barrier emptied[TEAMS];
 };
 
 // The life of a warp that multiplies. `source.ask(turn, packets)` may start to load a tile's operand, and
@@ -79,25 +76,27 @@ INLINE void multiply(const Arguments& args, const Source& source, Overflow& over
   };
   UNROLLED(set, at_least_one(EARLY)) ask(set);
 
-  for (;;) UNROLLED(set, SETS) {
-    const u32 bin = Partials::bin_of(turn.tile);
-    // A tile's own bin is long since free, and is claimed before the wait. A team's only bin is still being read, and
+  const auto run = [&](auto constant) {
+    constexpr int set = decltype(constant)::VALUE;
+    const u32 bin = turn.tile % TEAMS;
+    // A tile's own bin is long since free, and is claimed before the wait. A shared one is still being read, and
     // is claimed as late as can be.
     const auto claim = [&] { UNROLLED(i, GANG) partials.claim(bin + i, parities >> bin & 1); };
-    if constexpr (TILES <= BINS) claim();
+    if constexpr (TILES <= TEAMS) claim();
     UNROLLED(i, GANG) source.take({turn.step, turn.tile + i}, packets[set][i]);
     if constexpr (EARLY > 0) ask((set + EARLY) % SETS);
     const Tiles tiles(packets[set], args);
     if constexpr (GANG > 1) ask(set);
-    if constexpr (TILES > BINS && BINS > TEAMS) claim();
     tiles.times(weights, [&](int tile, int s, int rows, const auto& sums) {
-      if (TILES > BINS && BINS == TEAMS && tile == 0 && s == 0 && rows == 0) claim();
+      if (TILES > TEAMS && tile == 0 && s == 0 && rows == 0) claim();
       partials.put(bin + tile, place, s, rows, sums);
     });
     UNROLLED(i, GANG) partials.announce(bin + i, readers);
     if constexpr (EARLY == 0 && GANG == 1) ask(set);
     parities ^= 1 << bin;
     turn = turn.next(0, GANG, args.tiles);
-    if (turn.step == args.steps) return;
-  }
+    return turn.step < args.steps;
+  };
+  static_assert(SETS <= 3);
+  while (run(Constant<0>()) && (SETS < 2 || run(Constant<1 % SETS>())) && (SETS < 3 || run(Constant<2 % SETS>()))) {}
 }

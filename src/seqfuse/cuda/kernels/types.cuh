@@ -24,6 +24,8 @@ using Words = Vector<u32, 4>;
 template <class A, class B> constexpr bool SAME = false;
 template <class A> constexpr bool SAME<A, A> = true;
 
+template <int N> struct Constant { static constexpr int VALUE = N; };
+
 template <bool FIRST, class A, class B> struct Choose { using Type = A; };
 template <class A, class B> struct Choose<false, A, B> { using Type = B; };
 

@@ -32,7 +32,7 @@ INLINE void relay(const Arguments& args, u32 thread, Partials& partials, Slot* s
   const u32 slice = blockIdx.x % SLICES;
   const Places<Letter> mail(slots->mail + letter_index(blockIdx.x - slice, slice, 0));
   for (Turn turn = {0, 0}; turn.step < args.steps; turn = turn.next(0, 1, args.tiles)) {
-    const u32 bin = Partials::bin_of(turn.tile);
+    const u32 bin = turn.tile % TEAMS;
     partials.wait(bin, RELAY_THREADS);
     UNROLLED(round, ceil_div(SUMS, RELAY_THREADS)) {
       const u32 i = round * RELAY_THREADS + thread % RELAY_THREADS, parcel = i / TEAM_THREADS, index = i % TEAM_THREADS;
@@ -62,7 +62,7 @@ class WideLink {
       settle(sums[0]);
       own_mail.ask(turn.next(seat.team, TEAMS, args.tiles));
     } else {
-      shared.partials.take(seat, turn.tile, sums);
+      shared.partials.take(seat, sums);
     }
     // These sums needed packets from every thread of the sweep, so all have taken the feed that came before them.
     if (fed() && blockIdx.x == 0 && seat.index < 32) post(inward_slots()[turn.tile * DEPTH].taken + seat.index, turn.step + BACKWARD);
