@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqfuse.core.blas import matmul
+from seqfuse.core import blas
 from seqfuse.core.contract import Problem, ceil_div, round_up
 from seqfuse.triton import step_products
 from seqfuse.triton.launch import INTERPRETED, Launch, Tiles
@@ -82,14 +82,17 @@ class Stages:
         return Launch(step_products.product, grid, Sums=sums, **arguments)
 
     def _library_product(self, a: Tensor, w: Tensor, sums: Tensor, ahead: int) -> Action:
-        problem, steps = self._problem, self._steps
-        directions = [(sums[d, 0], a[d], w[d].t(), backwards) for d, backwards in enumerate(problem.reverse)]
+        problem, steps, (_, planes, batch, depth) = self._problem, self._steps, a.shape
+        factors = blas.Matrix(batch, depth, a.stride(2)), blas.Matrix(w.shape[1], depth, w.stride(1)).t()
+        shape = blas.Shape(*factors, sums.stride(2), a.dtype, problem.tf32, out_dtype=sums.dtype)
+        product, plane = blas.product(shape, a.get_device()), a.stride(1)
+        directions = list(zip(sums, a, w, problem.reverse))
 
         def multiply(position: int) -> None:
             position += ahead
-            for out, planes, weights, backwards in directions if 0 <= position < steps else ():
+            for out, operands, weights, backwards in directions if 0 <= position < steps else ():
                 t = steps - 1 - position if backwards else position
-                matmul(out, planes[t % len(planes)], weights, tf32=problem.tf32)
+                product(out, operands, weights, None, (0, t % planes * plane, 0))
 
         return multiply
 
