@@ -30,7 +30,9 @@ T __shfl_sync(u32, T x, int lane, int width = 32) {
 }
 
 template <class T>
-T __shfl_xor_sync(u32 mask, T x, int bits) { return __shfl_sync(mask, x, threadIdx.x % 32 ^ bits); }
+T __shfl_xor_sync(u32 mask, T x, int bits) {
+  return __shfl_sync(mask, x, threadIdx.x % 32 ^ bits);
+}
 
 inline u32 __reduce_max_sync(u32, u32 x) {
   const auto* lanes = exchange({x});
@@ -73,11 +75,14 @@ inline float maximum(float x, float y) { return x != x || x > y ? x : y; }
 template <bool BFLOAT>
 void mma(float (&sums)[4], Words a, u32 b0, u32 b1) {
   const auto* lanes = exchange({a[0], a[1], a[2], a[3], b0, b1});
-  const auto unpack = [](u32 x) { return BFLOAT ? Pair{bits_as<float>(x << 16), bits_as<float>(x >> 16 << 16)} : unpack_half(x); };
+  const auto unpack = [](u32 x) {
+    return BFLOAT ? Pair{bits_as<float>(x << 16), bits_as<float>(x >> 16 << 16)} : unpack_half(x);
+  };
   for (int i = 0; i < 4; ++i) {
     const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
     for (int k = 0; k < 8; ++k) {
-      const Pair x = unpack(lanes[row * 4 + k % 4][k / 4 * 2 + i / 2]), y = unpack(lanes[column * 4 + k % 4][4 + k / 4]);
+      const Pair x = unpack(lanes[row * 4 + k % 4][k / 4 * 2 + i / 2]),
+                 y = unpack(lanes[column * 4 + k % 4][4 + k / 4]);
       sums[i] += x[0] * y[0] + x[1] * y[1];
     }
   }
@@ -96,7 +101,9 @@ struct alignas(8) Barrier {
   void init(int count) { *this = {0, u8(count), u8(count), 0}; }
   void arrive() { arrive_expecting(0); }
   void arrive_expecting(int expected) { --pending, count_bytes(expected); }
-  void wait(u32 parity) { wait_until([this, parity] { return phase != parity; }); }
+  void wait(u32 parity) {
+    wait_until([this, parity] { return phase != parity; });
+  }
 
   void count_bytes(int more) {
     bytes += more, ++events;
@@ -129,18 +136,25 @@ inline void commit_copies() { self->copies.emplace_back(); }
 template <int PENDING>
 void wait_for_copies() {
   for (; self->copies.size() > PENDING + 1; self->copies.pop_front()) {
-    for (const Copy& copy : self->copies.front()) std::memcpy(std::memset(copy.to, 0, copy.size), copy.from, copy.bytes);
+    for (const Copy& copy : self->copies.front())
+      std::memcpy(std::memset(copy.to, 0, copy.size), copy.from, copy.bytes);
   }
 }
 
 template <class T>
-void peek(T& x, const T* place) { x = *place; }
+void peek(T& x, const T* place) {
+  x = *place;
+}
 
 template <class T>
-void post(T* place, T x) { *place = x, ++events; }
+void post(T* place, T x) {
+  *place = x, ++events;
+}
 
 template <class T>
 void settle(T&) {}
 
 template <class T>
-T* global_pointer(u64 address) { return reinterpret_cast<T*>(address); }
+T* global_pointer(u64 address) {
+  return reinterpret_cast<T*>(address);
+}

@@ -17,9 +17,18 @@
 
 #include "types.cuh"
 
-struct Index { u32 x, y, z; };
-struct Meeting { int arrived = 0; u64 held = 0; };
-struct Copy { void* to; const void* from; int bytes, size; };
+struct Index {
+  u32 x, y, z;
+};
+struct Meeting {
+  int arrived = 0;
+  u64 held = 0;
+};
+struct Copy {
+  void* to;
+  const void* from;
+  int bytes, size;
+};
 
 struct Warp {
   Meeting meeting;

@@ -5,12 +5,12 @@
 struct Sweep {
   const Real* bias_ih;
   const Real* bias_hh;
-  Real* gates;                // [T, B, rows, PITCH]: the tape, or the input gates alone
-  Real* output;               // [T, B, output_stride]; backward: its gradient, with rows of PITCH
-  Real* gate_gradients;       // [T, B, gradient_rows, PITCH], one for each slot; it may be the tape
-  float* totals;              // [groups, TEAMS, width, SLOTS + VECTORS, PITCH]: gradients summed over the steps
-  const float* mask;          // [B, HIDDEN]: recurrent dropout
-  const u8* keep;             // [T, B, HIDDEN]: dropout on the output
+  Real* gates;           // [T, B, rows, PITCH]: the tape, or the input gates alone
+  Real* output;          // [T, B, output_stride]; backward: its gradient, with rows of PITCH
+  Real* gate_gradients;  // [T, B, gradient_rows, PITCH], one for each slot; it may be the tape
+  float* totals;         // [groups, TEAMS, width, SLOTS + VECTORS, PITCH]: gradients summed over the steps
+  const float* mask;     // [B, HIDDEN]: recurrent dropout
+  const u8* keep;        // [T, B, HIDDEN]: dropout on the output
   alignas(8) u32 reverse;
   const void* first[STATES];  // [B, HIDDEN]: the initial state; backward: the gradient of the final one
   void* last[STATES];         // [B, HIDDEN]: the final state; backward: the gradient of the initial one

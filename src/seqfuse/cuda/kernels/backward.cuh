@@ -27,7 +27,8 @@ INLINE void run_cells(const Arguments& args, const Sweep& sweep, const Seat& sea
       link.receive({turn.step - 1, turn.tile}, through);
       own.state(0) = own.state(0) + own.masked(through[0]);
     }
-    if (restarts) UNROLLED(k, STATES) own.state(k) = {};
+    if (restarts)
+      UNROLLED(k, STATES) own.state(k) = {};
   };
 
   for (Turn turn = {0, seat.team}; turn.step < args.steps; turn = strands.after(turn)) {
@@ -40,7 +41,8 @@ INLINE void run_cells(const Arguments& args, const Sweep& sweep, const Seat& sea
     settle(from_above[0] = from_above[0] * tape.dropout);
     link.look_ahead(strands.after(turn));
     CellBackward cells[2];
-    UNROLLED(i, 2) cells[i].recall(OneUnit<SLOTS>(tape.values, i), OneUnit<STATES>(tape.values + SLOTS, i), vectors.of_unit(i));
+    UNROLLED(i, 2)
+      cells[i].recall(OneUnit<SLOTS>(tape.values, i), OneUnit<STATES>(tape.values + SLOTS, i), vectors.of_unit(i));
 
     Pair result[SLOTS + VECTORS], of_wx[GATES], of_wh[GATES];
     complete(turn, tape.restarts, own);
@@ -72,6 +74,7 @@ INLINE void run_cells(const Arguments& args, const Sweep& sweep, const Seat& sea
   }
   if (sweep.totals && seat.column < args.width && seat.in_pitch()) {
     const u64 row = (blockIdx.y * min(u32{TEAMS}, args.tiles) + seat.team) * args.width + seat.column;
-    UNROLLED(j, SLOTS + VECTORS) store_aligned(sweep.totals + (row * (SLOTS + VECTORS) + j) * PITCH + seat.unit, totals[j]);
+    UNROLLED(j, SLOTS + VECTORS)
+      store_aligned(sweep.totals + (row * (SLOTS + VECTORS) + j) * PITCH + seat.unit, totals[j]);
   }
 }

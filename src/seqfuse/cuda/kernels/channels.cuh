@@ -36,7 +36,8 @@ struct Places {
 
 INLINE u32 letter_index(u32 block, u32 letter, u32 index) { return (block * LETTERS + letter) * TEAM_THREADS + index; }
 
-// Asks again for whichever of `items` are not yet those of `step`, until the whole warp has them, and takes off the tags.
+// Asks again for whichever of `items` are not yet those of `step`, until the whole warp has them, and takes off the
+// tags.
 template <u32 TAG, class Item, int N, class Place>
 INLINE void await(Item (&items)[N], u32 step, Place place) {
   u32 expected = tag(step) & TAG;
@@ -47,7 +48,9 @@ INLINE void await(Item (&items)[N], u32 step, Place place) {
     settle(wrong);
     return !__any_sync(ALL_LANES, wrong & TAG);
   };
-  while (!all_here()) UNROLLED(i, N) if ((items[i][0] ^ expected) & TAG) peek(items[i], place(i));
+  while (!all_here())
+    UNROLLED(i, N)
+      if ((items[i][0] ^ expected) & TAG) peek(items[i], place(i));
   UNROLLED(i, N) items[i][0] &= ~TAG;
 }
 
@@ -63,7 +66,9 @@ class PacketReader {
   INLINE PacketReader(const Arguments& args, Slot* slots, u32 shift)
       : places(slots->packets + (Lane::EVEN ? Lane().place(0, args.width) : 0)), width(args.width), shift(shift) {}
 
-  INLINE void ask(Turn turn, Packet (&packets)[CHUNKS]) const { UNROLLED(chunk, CHUNKS) peek(packets[chunk], place(turn, chunk)); }
+  INLINE void ask(Turn turn, Packet (&packets)[CHUNKS]) const {
+    UNROLLED(chunk, CHUNKS) peek(packets[chunk], place(turn, chunk));
+  }
 
   INLINE void take(Turn turn, Packet (&packets)[CHUNKS]) const {
     await<SPARE_BIT>(packets, turn.step + shift, [&](int chunk) { return place(turn, chunk); });
@@ -87,15 +92,18 @@ class MailReader {
 
   INLINE void take(Turn turn, Pair (&sums)[RECEIVED]) {
     await<1>(letters, turn.step, [&](int letter) { return place(turn, letter); });
-    UNROLLED(letter, LETTERS) UNROLLED(n, PARCEL_PAIRS) {
-      const Pair x = {__uint_as_float(letters[letter][2 * n]), __uint_as_float(letters[letter][2 * n + 1])};
-      Pair& sum = sums[letter % PARCELS * PARCEL_PAIRS + n];
-      sum = letter < PARCELS ? x : sum + x;
-    }
+    UNROLLED(letter, LETTERS)
+      UNROLLED(n, PARCEL_PAIRS) {
+        const Pair x = {__uint_as_float(letters[letter][2 * n]), __uint_as_float(letters[letter][2 * n + 1])};
+        Pair& sum = sums[letter % PARCELS * PARCEL_PAIRS + n];
+        sum = letter < PARCELS ? x : sum + x;
+      }
   }
 
   // Only once the last sums have been used, so that the letters can land in their registers.
-  INLINE void ask(Turn turn) { UNROLLED(letter, LETTERS) peek(letters[letter], place(turn, letter)); }
+  INLINE void ask(Turn turn) {
+    UNROLLED(letter, LETTERS) peek(letters[letter], place(turn, letter));
+  }
 
  private:
   INLINE const Letter* place(Turn turn, int letter) const { return places[turn] + letter * TEAM_THREADS; }

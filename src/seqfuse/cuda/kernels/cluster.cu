@@ -33,7 +33,8 @@ struct ClusterSource {
     Inbox& inbox = shared.inboxes[turn.tile][turn.step & 1];
     inbox.filled.wait(turn.step >> 1 & 1);
     UNROLLED(chunk, CHUNKS) packets[chunk] = inbox.packets[Lane().place(chunk, width)];
-    if constexpr (BLOCKS > 1) if (threadIdx.x == 0) expect_packets(inbox, width);
+    if constexpr (BLOCKS > 1)
+      if (threadIdx.x == 0) expect_packets(inbox, width);
   }
 };
 

@@ -19,10 +19,11 @@ INLINE void run_cells(const Arguments& args, const Sweep& sweep, const Seat& sea
   Prefetcher inputs(strands, memory.ring, link.fed());
   Shelf shelf(memory.shelf, seat);
   Pair bias[SLOTS] = {};
-  if (sweep.bias_ih) UNROLLED(g, GATES) {
-    bias[g] = seat.read(sweep.bias_ih + g * HIDDEN);
-    bias[hidden_slot(g)] = bias[hidden_slot(g)] + seat.read(sweep.bias_hh + g * HIDDEN);
-  }
+  if (sweep.bias_ih)
+    UNROLLED(g, GATES) {
+      bias[g] = seat.read(sweep.bias_ih + g * HIDDEN);
+      bias[hidden_slot(g)] = bias[hidden_slot(g)] + seat.read(sweep.bias_hh + g * HIDDEN);
+    }
 
   for (u32 tile = seat.team; tile < args.tiles; tile += TEAMS) {
     Carried own;
@@ -52,7 +53,8 @@ INLINE void run_cells(const Arguments& args, const Sweep& sweep, const Seat& sea
       cell_forward(OneUnit<SLOTS>(slot, i), OneUnit<STATES>(state, i), vectors.of_unit(i), result);
       UNROLLED(k, STATES) next[k][i] = result[k];
     }
-    UNROLLED(k, STATES) own.state(k) = select(strands.units_if(input.restarts), both(initial(k)), select(running, next[k], state[k]));
+    UNROLLED(k, STATES)
+      own.state(k) = select(strands.units_if(input.restarts), both(initial(k)), select(running, next[k], state[k]));
     link.publish({turn.step + 1, turn.tile}, {own.masked(own.state(0))});
 
     const Pair output = select(running, DROPOUT ? next[0] * input.dropout : next[0], {});
@@ -65,7 +67,8 @@ INLINE void run_cells(const Arguments& args, const Sweep& sweep, const Seat& sea
         else if (seat.has_unit(0)) store_aligned(inputs.output[row], output);
       }
       state[0] = select(running, state[0], {});  // a product reads it from the tape, even past the sequence's end
-      if (TAPE) UNROLLED(j, TAPE_ROWS) store_aligned(inputs.gates[row] + j * PITCH, j < SLOTS ? slot[j] : state[j - SLOTS]);
+      if (TAPE)
+        UNROLLED(j, TAPE_ROWS) store_aligned(inputs.gates[row] + j * PITCH, j < SLOTS ? slot[j] : state[j - SLOTS]);
     }
     inputs.refill();
   }

@@ -36,9 +36,9 @@ INLINE u32 warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 // Where a thread sits in a team.
 struct Seat {
   u32 thread, team, index;
-  u32 column;      // its sequence within a tile
-  u32 pair;        // its two units within the block
-  u32 unit;        // the first of them within the layer
+  u32 column;  // its sequence within a tile
+  u32 pair;    // its two units within the block
+  u32 unit;    // the first of them within the layer
 
   // `warp` counts from the first that does not multiply.
   INLINE explicit Seat(u32 warp)
@@ -61,6 +61,7 @@ struct Seat {
 
   template <class T>
   INLINE void write(T* row, Pair x) const {
-    UNROLLED(i, 2) if (has_unit(i)) store(row + unit + i, x[i]);
+    UNROLLED(i, 2)
+      if (has_unit(i)) store(row + unit + i, x[i]);
   }
 };

@@ -43,7 +43,9 @@ INLINE void store(T* place, float x) {
 }
 
 template <class T>
-INLINE void store_aligned(T* place, Pair x) { *reinterpret_cast<Stored<T>*>(place) = narrow<T>(x); }
+INLINE void store_aligned(T* place, Pair x) {
+  *reinterpret_cast<Stored<T>*>(place) = narrow<T>(x);
+}
 
 // Rows of global memory, seen from one thread's place in the first. Finding a row takes one instruction.
 template <class T>

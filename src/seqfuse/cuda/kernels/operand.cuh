@@ -13,7 +13,8 @@ INLINE u32 fresh(u32 word, const Arguments& args) { return word | args.steps >> 
 class OneTile {
  public:
   INLINE OneTile(Packet (&tiles)[1][CHUNKS], const Arguments& args) : packets(tiles[0]), scale(align_scales(packets)) {
-    if constexpr (!CLUSTERED) UNROLLED(chunk, CHUNKS) packets[chunk][1] = fresh(packets[chunk][1], args);  // to join the untagged word
+    if constexpr (!CLUSTERED)
+      UNROLLED(chunk, CHUNKS) packets[chunk][1] = fresh(packets[chunk][1], args);  // to join the untagged word
   }
 
   INLINE static u32 first_column(const Lane& lane) { return 2 * lane.q; }
@@ -25,23 +26,29 @@ class OneTile {
     constexpr int BATCH = STRIPS % 4 == 0 ? 4 : STRIPS;
     constexpr int CHAINS = BATCH >= 3 ? 1 : BATCH == 2 || CHUNKS == 1 ? 2 : 4;
     Pair scales;
-    if constexpr (SCALED) UNROLLED(s, 2) scales[s] = __shfl_sync(ALL_LANES, scale, threadIdx.x % 4 * 8 + 4 * s) * weights.scale;
+    if constexpr (SCALED)
+      UNROLLED(s, 2) scales[s] = __shfl_sync(ALL_LANES, scale, threadIdx.x % 4 * 8 + 4 * s) * weights.scale;
     UNROLLED(batch, STRIPS / BATCH) {
       float chains[BATCH][CHAINS][4] = {};
-      UNROLLED(chunk, CHUNKS) UNROLLED(half, 2) UNROLLED(strip, BATCH) {
-        const Words fragment = weights.fragment(chunk, half, batch * BATCH + strip);
-        mma<BFLOAT>(chains[strip][(2 * chunk + half) % CHAINS], fragment, packets[chunk][2 * half], packets[chunk][2 * half + 1]);
-      }
-      UNROLLED(twins, BATCH / TWINS) UNROLLED(s, 2) {
-        Vector<Pair, TWINS> sums;
-        UNROLLED(twin, TWINS) UNROLLED(row, 2) {
-          const auto& own = chains[twins * TWINS + twin];
-          float sum = own[0][2 * row + s];
-          UNROLLED(chain, CHAINS - 1) sum += own[chain + 1][2 * row + s];
-          sums[twin][row] = SCALED ? sum * scales[s] : sum;
+      UNROLLED(chunk, CHUNKS)
+        UNROLLED(half, 2)
+          UNROLLED(strip, BATCH) {
+            const Words fragment = weights.fragment(chunk, half, batch * BATCH + strip);
+            mma<BFLOAT>(chains[strip][(2 * chunk + half) % CHAINS], fragment, packets[chunk][2 * half],
+                        packets[chunk][2 * half + 1]);
+          }
+      UNROLLED(twins, BATCH / TWINS)
+        UNROLLED(s, 2) {
+          Vector<Pair, TWINS> sums;
+          UNROLLED(twin, TWINS)
+            UNROLLED(row, 2) {
+              const auto& own = chains[twins * TWINS + twin];
+              float sum = own[0][2 * row + s];
+              UNROLLED(chain, CHAINS - 1) sum += own[chain + 1][2 * row + s];
+              sums[twin][row] = SCALED ? sum * scales[s] : sum;
+            }
+          put(0, s, (batch * BATCH + twins * TWINS) * 16, sums);
         }
-        put(0, s, (batch * BATCH + twins * TWINS) * 16, sums);
-      }
     }
   }
 
@@ -58,7 +65,8 @@ class TwoTiles {
   INLINE TwoTiles(Packet (&tiles)[2][CHUNKS], const Arguments& args) {
     UNROLLED(tile, 2) {
       scales[tile] = align_scales(tiles[tile]);
-      UNROLLED(chunk, CHUNKS) UNROLLED(w, 4) operands[chunk][w / 2][w % 2 * 2 + tile] = fresh(tiles[tile][chunk][w], args);
+      UNROLLED(chunk, CHUNKS)
+        UNROLLED(w, 4) operands[chunk][w / 2][w % 2 * 2 + tile] = fresh(tiles[tile][chunk][w], args);
     }
   }
 
@@ -70,14 +78,19 @@ class TwoTiles {
     constexpr int BATCH = STRIPS % 2 == 0 ? 2 : STRIPS == 3 ? 3 : 1;
     UNROLLED(batch, STRIPS / BATCH) {
       float sums[BATCH][2][4] = {};
-      UNROLLED(chunk, CHUNKS) UNROLLED(half, 2) UNROLLED(strip, BATCH) {
-        const Words fragment = weights.fragment(chunk, half, batch * BATCH + strip);
-        UNROLLED(i, 2) mma<BFLOAT>(sums[strip][i], operands[chunk][half], fragment[2 * i], fragment[2 * i + 1]);
-      }
-      UNROLLED(strip, BATCH) UNROLLED(i, 2) UNROLLED(tile, 2) {
-        const Pair pair = {sums[strip][i][2 * tile], sums[strip][i][2 * tile + 1]};
-        put(tile, 0, (batch * BATCH + strip) * 16 + 8 * i, SCALED ? pair * both(scales[tile] * weights.scale) : pair);
-      }
+      UNROLLED(chunk, CHUNKS)
+        UNROLLED(half, 2)
+          UNROLLED(strip, BATCH) {
+            const Words fragment = weights.fragment(chunk, half, batch * BATCH + strip);
+            UNROLLED(i, 2) mma<BFLOAT>(sums[strip][i], operands[chunk][half], fragment[2 * i], fragment[2 * i + 1]);
+          }
+      UNROLLED(strip, BATCH)
+        UNROLLED(i, 2)
+          UNROLLED(tile, 2) {
+            const Pair pair = {sums[strip][i][2 * tile], sums[strip][i][2 * tile + 1]};
+            put(tile, 0, (batch * BATCH + strip) * 16 + 8 * i,
+                SCALED ? pair * both(scales[tile] * weights.scale) : pair);
+          }
     }
   }
 

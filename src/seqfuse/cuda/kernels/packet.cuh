@@ -55,7 +55,8 @@ INLINE float align_scales(Packet (&packets)[N]) {
   if constexpr (!SCALED) return 1.0f;
   if constexpr (!BACKWARD) {
     u32 marks = 0;
-    UNROLLED(i, N) UNROLLED(w, 4) marks |= packets[i][w];
+    UNROLLED(i, N)
+      UNROLLED(w, 4) marks |= packets[i][w];
     if (!__any_sync(ALL_LANES, marks & FREE_BITS)) return 1.0f;
   }
   constexpr int HEADROOM = 14;  // the largest numbers go to the top of float16's range
@@ -63,7 +64,8 @@ INLINE float align_scales(Packet (&packets)[N]) {
   UNROLLED(i, N) top = max(top, codes[i] = code_of(packets[i]));
   UNROLLED(round, 2) top = max(top, __shfl_xor_sync(ALL_LANES, top, 1 << round));
   UNROLLED(i, N) {
-    const u32 factors = max(codes[i] + 32 * (15 + HEADROOM) - top, 0) * 0x00200020;  // twice 2^HEADROOM / 4^(top - code)
+    const u32 factors =
+        max(codes[i] + 32 * (15 + HEADROOM) - top, 0) * 0x00200020;  // twice 2^HEADROOM / 4^(top - code)
     UNROLLED(w, 4) packets[i][w] = multiply_halves(packets[i][w] & ~FREE_BITS, factors);
   }
   return top == 64 * NOT_FINITE ? __uint_as_float(~0u) : power_of_two(top / 32 - 128 - HEADROOM);

@@ -27,14 +27,15 @@ INLINE Eight read(const Real* matrix, bool wanted, u32 row, u32 packet) {
       numbers[k] = inside ? x : 0.0f;
     }
   } else {
-    constexpr int RUN = HIDDEN % 8 ? 1 : 8;
+    constexpr int RUN = HIDDEN % 8 ? even_split(HIDDEN) : 8;
     const u32 parcel = row / 2 / PARCEL_PAIRS, gate = parcel / (UNITS / 2) * PARCEL_PAIRS + row / 2 % PARCEL_PAIRS;
     const u32 unit = blockIdx.x * UNITS + parcel % (UNITS / 2) * 2 + row % 2;
     UNROLLED(run, 8 / RUN) {
-      const u32 column = packet * 8 + run;
+      const u32 column = packet * 8 + run * RUN;
       const bool inside = wanted && unit < HIDDEN && column < HIDDEN;
-      const auto stored = *reinterpret_cast<const Vector<Real, RUN>*>(matrix + (inside ? (gate * HIDDEN + unit) * HIDDEN + column : 0));
-      UNROLLED(k, RUN) numbers[run + k] = inside ? load(&stored[k]) : 0.0f;
+      const auto stored =
+          *reinterpret_cast<const Vector<Real, RUN>*>(matrix + (inside ? (gate * HIDDEN + unit) * HIDDEN + column : 0));
+      UNROLLED(k, RUN) numbers[run * RUN + k] = inside ? load(&stored[k]) : 0.0f;
     }
   }
   return numbers;
@@ -45,10 +46,11 @@ constexpr int WARPS = PREPARE_THREADS / 32, ROUNDS = ceil_div(STRIPS * CHUNKS, W
 // What brings the block's largest finite weight to the top of float16's range.
 INLINE int scale_exponent(const Patch (&patches)[ROUNDS]) {
   u32 largest = 0, *of_warps = static_cast<u32*>(shared_memory());
-  UNROLLED(round, ROUNDS) UNROLLED(k, 16) {
-    const u32 bits = magnitude_bits(patches[round][k / 8][k % 8]);
-    largest = max(largest, bits < 0x7f800000 ? bits : 0);
-  }
+  UNROLLED(round, ROUNDS)
+    UNROLLED(k, 16) {
+      const u32 bits = magnitude_bits(patches[round][k / 8][k % 8]);
+      largest = max(largest, bits < 0x7f800000 ? bits : 0);
+    }
   largest = __reduce_max_sync(ALL_LANES, largest);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = largest;
   __syncthreads();
@@ -57,7 +59,8 @@ INLINE int scale_exponent(const Patch (&patches)[ROUNDS]) {
 }
 
 KERNEL(PREPARE_THREADS) prepare(const __grid_constant__ Arguments args) {
-  const u32 thread = blockIdx.y * 32 + threadIdx.x % 32, warp = threadIdx.x / 32, block = blockIdx.z * BLOCKS + blockIdx.x;
+  const u32 thread = blockIdx.y * 32 + threadIdx.x % 32, warp = threadIdx.x / 32,
+            block = blockIdx.z * BLOCKS + blockIdx.x;
   const Lane lane = {thread};
   Patch patches[ROUNDS];
   UNROLLED(round, ROUNDS) {
@@ -70,21 +73,23 @@ KERNEL(PREPARE_THREADS) prepare(const __grid_constant__ Arguments args) {
   }
 
   const u32 all_threads = gridDim.z * BLOCKS * PRODUCT_WARPS * PREPARE_THREADS;
-  for (u64 i = (block * PRODUCT_WARPS + blockIdx.y) * PREPARE_THREADS + threadIdx.x; i < args.channel_words; i += all_threads) {
+  for (u64 i = (block * PRODUCT_WARPS + blockIdx.y) * PREPARE_THREADS + threadIdx.x; i < args.channel_words;
+       i += all_threads) {
     args.channels[i] = {};
   }
 
   Fragments& out = args.fragments[block];
   const int exponent = SCALED ? scale_exponent(patches) : 0;
   if (warp == 0) out.scales[thread] = power_of_two(exponent);
-  UNROLLED(round, ROUNDS) UNROLLED(half, 2) {
-    const u32 i = round * WARPS + warp;
-    Words fragment;
-    UNROLLED(w, 4) {
-      const int row = GANG == 1 ? w % 2 : w / 2, pair = GANG == 1 ? w / 2 : w % 2;  // as an mma wants its operand
-      const float* numbers = &patches[round][row][half * 4 + pair * 2];
-      fragment[w] = narrow<Operand>(Pair{numbers[0], numbers[1]} * both(power_of_two(-exponent)));
+  UNROLLED(round, ROUNDS)
+    UNROLLED(half, 2) {
+      const u32 i = round * WARPS + warp;
+      Words fragment;
+      UNROLLED(w, 4) {
+        const int row = GANG == 1 ? w % 2 : w / 2, pair = GANG == 1 ? w / 2 : w % 2;  // as an mma wants its operand
+        const float* numbers = &patches[round][row][half * 4 + pair * 2];
+        fragment[w] = narrow<Operand>(Pair{numbers[0], numbers[1]} * both(power_of_two(-exponent)));
+      }
+      if (i < STRIPS * CHUNKS) out.words[fragment_index(i / STRIPS, half, i % STRIPS)][thread] = fragment;
     }
-    if (i < STRIPS * CHUNKS) out.words[fragment_index(i / STRIPS, half, i % STRIPS)][thread] = fragment;
-  }
 }

@@ -5,7 +5,9 @@
 // A bin for each team, with one tile's sums, still in DEPTH_WARPS parts.
 class Partials {
  public:
-  INLINE void init(int readers) { UNROLLED(bin, TEAMS) emptied[bin].init(readers / 32); }
+  INLINE void init(int readers) {
+    UNROLLED(bin, TEAMS) emptied[bin].init(readers / 32);
+  }
 
   // A writer claims a bin, puts its sums, and announces them.
   INLINE void claim(u32 bin, u32 parity) { emptied[bin].wait(parity); }
@@ -30,7 +32,8 @@ class Partials {
     UNROLLED(part, DEPTH_WARPS) {
       terms[part] = *reinterpret_cast<const Parcel*>(first + part * 4 * TWO + parcel * (UNITS / 2 * PARCEL_PAIRS));
     }
-    UNROLLED(i, DEPTH_WARPS - 1) UNROLLED(n, PARCEL_PAIRS) terms[DEPTH_WARPS + i][n] = terms[2 * i][n] + terms[2 * i + 1][n];
+    UNROLLED(i, DEPTH_WARPS - 1)
+      UNROLLED(n, PARCEL_PAIRS) terms[DEPTH_WARPS + i][n] = terms[2 * i][n] + terms[2 * i + 1][n];
     return terms[2 * DEPTH_WARPS - 2];
   }
 
@@ -81,7 +84,9 @@ INLINE void multiply(const Arguments& args, const Source& source, Overflow& over
     const u32 bin = turn.tile % TEAMS;
     // A tile's own bin is long since free, and is claimed before the wait. A shared one is still being read, and
     // is claimed as late as can be.
-    const auto claim = [&] { UNROLLED(i, GANG) partials.claim(bin + i, parities >> bin & 1); };
+    const auto claim = [&] {
+      UNROLLED(i, GANG) partials.claim(bin + i, parities >> bin & 1);
+    };
     if constexpr (TILES <= TEAMS) claim();
     UNROLLED(i, GANG) source.take({turn.step, turn.tile + i}, packets[set][i]);
     if constexpr (EARLY > 0) ask((set + EARLY) % SETS);
@@ -98,5 +103,6 @@ INLINE void multiply(const Arguments& args, const Source& source, Overflow& over
     return turn.step < args.steps;
   };
   static_assert(SETS <= 3);
-  while (run(Constant<0>()) && (SETS < 2 || run(Constant<1 % SETS>())) && (SETS < 3 || run(Constant<2 % SETS>()))) {}
+  while (run(Constant<0>()) && (SETS < 2 || run(Constant<1 % SETS>())) && (SETS < 3 || run(Constant<2 % SETS>()))) {
+  }
 }

@@ -27,7 +27,9 @@ INLINE u32 pack_bfloat(Pair x) {
 
 INLINE Pair unpack_half(u32 word) {
   Pair x;
-  asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}" : "=f"(x[0]), "=f"(x[1]) : "r"(word));
+  asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+      : "=f"(x[0]), "=f"(x[1])
+      : "r"(word));
   return x;
 }
 
@@ -78,9 +80,10 @@ INLINE float maximum(float x, float y) {
 // sums [16, 8] += a [16, 16] x b [16, 8], across a warp.
 template <bool BFLOAT>
 INLINE void mma(float (&sums)[4], Words a, u32 b0, u32 b1) {
-#define MMA(type)                                                                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                    \
+#define MMA(type)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (BFLOAT) MMA("bf16");
   else MMA("f16");
@@ -96,8 +99,12 @@ INLINE void resize_registers() {
 
 // A hardware barrier for some of a block's warps: `threads` counts those that arrive and those that wait.
 
-INLINE void arrive_at(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
-INLINE void wait_at(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+INLINE void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+INLINE void wait_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 
 // A barrier in shared memory. A phase ends when all its arrivals and all its expected bytes have come.
 struct Barrier {
@@ -110,7 +117,8 @@ struct Barrier {
   INLINE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
 
   INLINE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
   }
 
   // Until the last phase of this parity has ended. A fresh barrier counts as having ended an odd one.
@@ -120,8 +128,10 @@ struct Barrier {
 #else
 #define WAIT "mbarrier.test_wait"
 #endif
-    asm volatile("{.reg .pred done; again: " WAIT ".parity.shared.b64 done, [%0], %1; @!done bra again;}"
-                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+    asm volatile("{.reg .pred done; again: " WAIT
+                 ".parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(shared_address(this)),
+                 "r"(parity)
+                 : "memory");
 #undef WAIT
   }
 };
@@ -138,8 +148,9 @@ INLINE u32 address_in(int block, const void* pointer) {
 
 // Writes to the twin of `place` in another block of the cluster, and counts the bytes on its twin of `barrier`.
 INLINE void send_to(u32 block, Words* place, Words x, Barrier* barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];"
-               ::"r"(address_in(block, place)), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(address_in(block, barrier))
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(
+                   address_in(block, place)),
+               "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(address_in(block, barrier))
                : "memory");
 }
 
@@ -147,13 +158,17 @@ INLINE void send_to(u32 block, Words* place, Words x, Barrier* barrier) {
 
 template <class T>
 INLINE void copy_async(T* to, const T* from, int bytes = sizeof(T)) {  // zeros take the place of any bytes left out
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T)), "r"(bytes) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T)),
+               "r"(bytes)
+               : "memory");
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING>
-INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // Global memory that other blocks are writing. An access orders nothing else, but is atomic as a whole: these vector
 // forms assemble to the same instructions as .b64 and .b128 do, and spare the moves that those would need.
@@ -164,7 +179,9 @@ INLINE void peek(Vector<u32, N>& x, const Vector<u32, N>* place) {
     asm volatile("ld.relaxed.gpu.global.v2.u32 {%0,%1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "l"(place) : "memory");
   } else {
     asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "l"(place) : "memory");
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "l"(place)
+                 : "memory");
   }
 }
 
@@ -173,13 +190,18 @@ INLINE void post(Vector<u32, N>* place, Vector<u32, N> x) {
   if constexpr (N == 2) {
     asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1,%2};" ::"l"(place), "r"(x[0]), "r"(x[1]) : "memory");
   } else {
-    asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};"
-                 ::"l"(place), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+    asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(place), "r"(x[0]), "r"(x[1]), "r"(x[2]),
+                 "r"(x[3])
+                 : "memory");
   }
 }
 
-INLINE void peek(u32& x, const u32* place) { asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(x) : "l"(place) : "memory"); }
-INLINE void post(u32* place, u32 x) { asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(place), "r"(x) : "memory"); }
+INLINE void peek(u32& x, const u32* place) {
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(x) : "l"(place) : "memory");
+}
+INLINE void post(u32* place, u32 x) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(place), "r"(x) : "memory");
+}
 
 // The compiler would rather compute a value late, or over and over, than hold it. This makes it have the value here.
 
@@ -188,4 +210,6 @@ INLINE void settle(u32& x) { asm volatile("" : "+r"(x)); }
 INLINE void settle(u64& x) { asm volatile("" : "+l"(x)); }
 
 template <class T>
-INLINE T* global_pointer(u64 address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
+INLINE T* global_pointer(u64 address) {
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}

@@ -35,9 +35,13 @@ struct Strands {
     return border < args.steps ? border : 0;
   }
 
-  INLINE bool restarts_at_once(u32 tile, u32 length) const { return RESETS && !sweep.reverse && length && args.reset[sequence(tile)]; }
+  INLINE bool restarts_at_once(u32 tile, u32 length) const {
+    return RESETS && !sweep.reverse && length && args.reset[sequence(tile)];
+  }
 
-  INLINE u32 read_length(u32 tile) const { return !exists(tile) ? 0 : args.lengths ? args.lengths[sequence(tile)] : args.steps; }
+  INLINE u32 read_length(u32 tile) const {
+    return !exists(tile) ? 0 : args.lengths ? args.lengths[sequence(tile)] : args.steps;
+  }
   INLINE Pair read_mask(u32 tile) const { return exists(tile) ? seat.read(sweep.mask + state_row(tile)) : Pair{}; }
 
   INLINE Pair read_first(u32 tile, int k, float otherwise) const {
@@ -91,7 +95,8 @@ class Shelf {
   }
 
   INLINE void update(u32 tile, const Carried& carried) {
-    if constexpr (NEEDED) UNROLLED(k, STATES) memory.values[tile][k][index] = carried.values[k];
+    if constexpr (NEEDED)
+      UNROLLED(k, STATES) memory.values[tile][k][index] = carried.values[k];
     else only = carried;
   }
 
@@ -124,9 +129,13 @@ class Prefetcher {
   INLINE Prefetcher(const Strands& strands, Slot (&ring)[AHEAD], bool fed)
       : gates(strands.sweep.gates + strands.seat.unit, (TAPE ? TAPE_ROWS : GATES) * PITCH * sizeof(Real)),
         output(strands.sweep.output + strands.seat.unit, strands.args.output_stride * sizeof(Real)),
-        strands(strands), ring(ring), fed(fed), coming{0, strands.seat.team} {
+        strands(strands),
+        ring(ring),
+        fed(fed),
+        coming{0, strands.seat.team} {
     // Where the output has no gradient, nothing is ever fetched over these zeros.
-    if constexpr (BACKWARD) UNROLLED(i, AHEAD) ring[i].values[TAPE_ROWS][strands.seat.thread] = {};
+    if constexpr (BACKWARD)
+      UNROLLED(i, AHEAD) ring[i].values[TAPE_ROWS][strands.seat.thread] = {};
 #pragma unroll 1
     for (int i = 0; i < AHEAD; ++i) refill();
   }
@@ -137,7 +146,8 @@ class Prefetcher {
     if (idle()) return fetched;
     wait_for_copies<AHEAD - 1>();
     UNROLLED(i, FETCHED) fetched.values[i] = widen<Real>(ring[slot].values[i][strands.seat.thread]);
-    if constexpr (RESETS) fetched.restarts = (strands.border_after(turn) - 1 < length - 1) & (length > 0) & byte(0, reset(turn));
+    if constexpr (RESETS)
+      fetched.restarts = (strands.border_after(turn) - 1 < length - 1) & (length > 0) & byte(0, reset(turn));
     if (DROPOUT && strands.sweep.keep) {
       UNROLLED(i, 2) fetched.dropout[i] = byte(RESETS + i, keep(turn) + i) ? strands.args.keep_scale : 0.0f;
     }
@@ -149,10 +159,13 @@ class Prefetcher {
     if (idle()) return;
     if (strands.exists(coming.tile) && coming.step < strands.args.steps) {
       const u32 row = strands.row(coming);
-      if (BACKWARD || !fed) UNROLLED(i, FETCHED - BACKWARD) fetch(i, gates[row] + i * PITCH);
+      if (BACKWARD || !fed)
+        UNROLLED(i, FETCHED - BACKWARD) fetch(i, gates[row] + i * PITCH);
       if (BACKWARD && strands.sweep.output) fetch(TAPE_ROWS, output[row]);
       if (RESETS) fetch_byte(0, reset(coming));
-      if (DROPOUT && strands.sweep.keep) UNROLLED(i, 2) if (strands.seat.has_unit(i)) fetch_byte(RESETS + i, keep(coming) + i);
+      if (DROPOUT && strands.sweep.keep)
+        UNROLLED(i, 2)
+          if (strands.seat.has_unit(i)) fetch_byte(RESETS + i, keep(coming) + i);
     }
     commit_copies();
     coming = strands.after(coming);
@@ -165,7 +178,9 @@ class Prefetcher {
   INLINE const u8* reset(Turn turn) const {
     return strands.args.reset + (strands.border_after(turn) * strands.args.batch + strands.sequence(turn.tile));
   }
-  INLINE const u8* keep(Turn turn) const { return strands.sweep.keep + static_cast<u64>(strands.row(turn)) * HIDDEN + strands.seat.unit; }
+  INLINE const u8* keep(Turn turn) const {
+    return strands.sweep.keep + static_cast<u64>(strands.row(turn)) * HIDDEN + strands.seat.unit;
+  }
 
   INLINE void fetch(int i, const Real* place) {
     copy_async(&ring[slot].values[i][strands.seat.thread], reinterpret_cast<const Stored<Real>*>(place));
@@ -177,7 +192,9 @@ class Prefetcher {
     const u32* word = reinterpret_cast<const u32*>(place - within_word(place));
     copy_async(&ring[slot].bytes[i][strands.seat.thread], word, within_word(place) + 1);
   }
-  INLINE bool byte(int i, const u8* place) const { return ring[slot].bytes[i][strands.seat.thread] >> 8 * within_word(place); }
+  INLINE bool byte(int i, const u8* place) const {
+    return ring[slot].bytes[i][strands.seat.thread] >> 8 * within_word(place);
+  }
 
   const Strands& strands;
   Slot (&ring)[AHEAD];
@@ -195,12 +212,16 @@ struct TeamMemory {
 template <int N>
 struct OneUnit {
   float values[N];
-  INLINE OneUnit(const Pair* pairs, int i) { UNROLLED(n, N) values[n] = pairs[n][i]; }
+  INLINE OneUnit(const Pair* pairs, int i) {
+    UNROLLED(n, N) values[n] = pairs[n][i];
+  }
   INLINE operator const float*() const { return values; }
 };
 
 struct Vectors {
   Pair values[at_least_one(VECTORS)] = {};
-  INLINE Vectors(const Sweep& sweep, const Seat& seat) { UNROLLED(v, VECTORS) values[v] = seat.read(sweep.vectors[v]); }
+  INLINE Vectors(const Sweep& sweep, const Seat& seat) {
+    UNROLLED(v, VECTORS) values[v] = seat.read(sweep.vectors[v]);
+  }
   INLINE OneUnit<at_least_one(VECTORS)> of_unit(int i) const { return {values, i}; }
 };

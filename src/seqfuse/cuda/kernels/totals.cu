@@ -16,7 +16,7 @@ struct Arguments {
 };
 
 KERNEL(THREADS) totals(const __grid_constant__ Arguments args) {
-  float (&parts)[WARPS][32] = *static_cast<float(*)[WARPS][32]>(shared_memory());
+  float (&parts)[WARPS][32] = *static_cast<float (*)[WARPS][32]>(shared_memory());
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, unit = blockIdx.x * 32 + lane, j = blockIdx.y;
   float sum = 0.0f;
   if (unit < HIDDEN) {
@@ -32,6 +32,7 @@ KERNEL(THREADS) totals(const __grid_constant__ Arguments args) {
 
   const auto& sweep = args.sweeps[blockIdx.z];
   if (j < GATES && sweep.bias_ih) store(sweep.bias_ih + j * HIDDEN + unit, sum);
-  UNROLLED(g, GATES) if (j == hidden_slot(g) && sweep.bias_hh) store(sweep.bias_hh + g * HIDDEN + unit, sum);
+  UNROLLED(g, GATES)
+    if (j == hidden_slot(g) && sweep.bias_hh) store(sweep.bias_hh + g * HIDDEN + unit, sum);
   if (j >= SLOTS && sweep.vectors[j - SLOTS]) store(sweep.vectors[j - SLOTS] + unit, sum);
 }

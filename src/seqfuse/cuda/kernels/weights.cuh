@@ -53,7 +53,9 @@ struct Lane {
 
   // A lane that has no packet or no sequence reads another's, which costs less than a branch. In the first case its
   // weights are zeros, and in the second nobody wants the sums.
-  INLINE u32 packet(int chunk) const { return blockIdx.x % SLICES * SLICE_PACKETS + (has_packet(chunk) ? in_slice(chunk) : 0); }
+  INLINE u32 packet(int chunk) const {
+    return blockIdx.x % SLICES * SLICE_PACKETS + (has_packet(chunk) ? in_slice(chunk) : 0);
+  }
   INLINE u32 place(int chunk, u32 width) const {
     const u32 own = min(column, width - 1);
     return EVEN ? packet_place(packet(0), own) + chunk * 32 : packet_place(packet(chunk), own);

@@ -51,8 +51,14 @@ INLINE void relay(const Arguments& args, u32 thread, Partials& partials, Slot* s
 class WideLink {
  public:
   INLINE WideLink(const Arguments& args, const Seat& seat, Shared& shared)
-      : args(args), seat(seat), shared(shared), own(own_slots()->packets), outward(outward_slots()->packets),
-        own_mail(args, seat, own_slots()), feed_mail(args, seat, inward_slots()), brake(outward_slots()->taken + threadIdx.x % 32) {}
+      : args(args),
+        seat(seat),
+        shared(shared),
+        own(own_slots()->packets),
+        outward(outward_slots()->packets),
+        own_mail(args, seat, own_slots()),
+        feed_mail(args, seat, inward_slots()),
+        brake(outward_slots()->taken + threadIdx.x % 32) {}
 
   INLINE void publish(Turn turn, const Pair (&values)[SENT]) { send(own, turn, values); }
 
@@ -65,14 +71,16 @@ class WideLink {
       shared.partials.take(seat, sums);
     }
     // These sums needed packets from every thread of the sweep, so all have taken the feed that came before them.
-    if (fed() && blockIdx.x == 0 && seat.index < 32) post(inward_slots()[turn.tile * DEPTH].taken + seat.index, turn.step + BACKWARD);
+    if (fed() && blockIdx.x == 0 && seat.index < 32)
+      post(inward_slots()[turn.tile * DEPTH].taken + seat.index, turn.step + BACKWARD);
   }
 
   INLINE bool fed() const { return WAVEFRONT && blockIdx.z > 0; }
 
   INLINE void begin(Turn turn, Pair (&sums)[RECEIVED]) {
     // This is the only brake in a wavefront. The blocks between two layers need none, as they cannot overtake us.
-    if (feeds()) while (__any_sync(ALL_LANES, taken + LEAD <= turn.step)) peek(taken, brake[{0, turn.tile}]);
+    if (feeds())
+      while (__any_sync(ALL_LANES, taken + LEAD <= turn.step)) peek(taken, brake[{0, turn.tile}]);
     if (fed()) feed_mail.take(turn, sums);
   }
 
@@ -114,7 +122,8 @@ KERNEL(THREADS) wide(const __grid_constant__ Arguments args) {
   if (threadIdx.x == 0) shared.partials.init(readers);
   __syncthreads();
 
-  // Where a block both relays and applies the cell, the relay has the last warpgroup. Otherwise it takes the teams' place.
+  // Where a block both relays and applies the cell, the relay has the last warpgroup. Otherwise it takes the teams'
+  // place.
   const u32 warp = warp_index();
   if (warp < PRODUCT_WARPS) {
     resize_registers<LAUNCH_REGISTERS, PRODUCT_REGISTERS>();
