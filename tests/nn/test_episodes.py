@@ -64,14 +64,13 @@ def test_lengths_in_any_form(device):
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0), (12, 0)], ids=str)
-def test_the_kernels_for_lengths_compile(capability):
+def test_the_kernel_for_lengths_compiles(capability):
     require("cuda.bindings")
     from seqfuse.cuda import lengths
     from seqfuse.jit import nvrtc
 
-    sources = [lengths.lengths_source(torch.int32, 1), lengths.lengths_source(torch.int64, lengths.CAPACITIES[-1])]
-    for source in (*sources, *map(lengths.padding_source, lengths.WORDS)):
-        assert "0 bytes spill stores" in nvrtc.compile(source, capability).log
+    for dtype, capacity in (torch.int32, 1), (torch.int64, lengths.CAPACITIES[-1]):
+        assert "0 bytes spill stores" in nvrtc.compile(lengths.source(dtype, capacity), capability).log
 
 
 def test_lengths_may_be_overwritten_after_the_call(device):

@@ -195,17 +195,6 @@ def test_lengths_of_any_batch_reach_the_device(batch):
         assert_identical(checks.lengths(given, input), lengths.cuda().int())
 
 
-@pytest.mark.parametrize(("size", "offset"), [(64, 0), (64, 1), (7, 0)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_padding_is_zeroed(dtype, size, offset):
-    from seqfuse.cuda.lengths import without_padding
-
-    input = torch.randn(offset + 12 * 9 * size, device="cuda", dtype=dtype)[offset:].view(12, 9, size)
-    lengths = torch.tensor(LENGTHS, device="cuda", dtype=torch.int32)
-    ended = (torch.arange(12, device="cuda")[:, None] >= lengths)[..., None]
-    assert_identical(without_padding(input.masked_fill_(ended, torch.nan), lengths), input.masked_fill(ended, 0))
-
-
 def test_lengths_out_of_range_trip_a_device_side_assertion():
     # The assertion ends the CUDA context, so it needs a process of its own.
     script = (

@@ -1,7 +1,6 @@
-"""The small jobs around `lengths=`, one launch each: a short call has no room for several of torch's operators."""
+"""`lengths=` in one launch. A short call has no room for torch's two operators, or for a copy through pinned memory."""
 
 import functools
-from collections.abc import Callable
 from importlib.resources import files
 
 import torch
@@ -14,27 +13,17 @@ from seqfuse.jit.nvrtc import Source
 TYPES = {torch.int64: "long long", torch.int32: "int"}
 # How many host values fit in a launch's 4 KB of arguments, and the smaller sizes that are quicker to fill.
 CAPACITIES = (1, 64, 256, 500)
-WORDS = {16: "uint4", 2: "unsigned short"}  # by their bytes
-_THREADS = 256
+_THREADS = 128
 
 
-def _source(name: str, file: str, definitions: str) -> Source:
-    return Source(name, definitions + "\n" + (files("seqfuse.cuda") / "kernels" / file).read_text())
-
-
-def lengths_source(dtype: torch.dtype, capacity: int) -> Source:
-    return _source(
-        "write_lengths", "lengths.cu", f"using Length = {TYPES[dtype]}; constexpr int CAPACITY = {capacity};"
-    )
-
-
-def padding_source(word: int) -> Source:
-    return _source("zero_padding", "padding.cu", f"using Word = {WORDS[word]};")
+def source(dtype: torch.dtype, capacity: int) -> Source:
+    text = (files("seqfuse.cuda") / "kernels" / "lengths.cu").read_text()
+    return Source("write_lengths", f"using Length = {TYPES[dtype]};\nconstexpr int CAPACITY = {capacity};\n{text}")
 
 
 @functools.cache
-def _kernel(source: Callable[..., Source], device: int, *arguments: object) -> Kernel:
-    return Kernel(source(*arguments), device, _THREADS)
+def _kernel(dtype: torch.dtype, capacity: int, device: int) -> Kernel:
+    return Kernel(source(dtype, capacity), device, _THREADS)
 
 
 def from_device(lengths: Tensor, steps: int) -> Tensor:
@@ -42,7 +31,7 @@ def from_device(lengths: Tensor, steps: int) -> Tensor:
     (batch,), (stride,) = lengths.shape, lengths.stride()
     out = lengths.new_empty(batch, dtype=torch.int32)
     fields = (out.data_ptr(), batch, steps, lengths.data_ptr(), stride, 0)
-    _kernel(lengths_source, lengths.get_device(), lengths.dtype, 1)((ceil_div(batch, _THREADS), 1, 1), fields)
+    _kernel(lengths.dtype, 1, lengths.get_device())((ceil_div(batch, _THREADS), 1, 1), fields)
     return out
 
 
@@ -52,16 +41,5 @@ def from_host(lengths: list[int], steps: int, device: torch.device) -> Tensor:
     capacity = next(size for size in CAPACITIES if size >= batch)
     out = torch.empty(batch, dtype=torch.int32, device=device)
     fields = [out.data_ptr(), batch, steps, 0, 0, *lengths] + [0] * (capacity - batch)
-    _kernel(lengths_source, device.index, torch.int64, capacity)((ceil_div(batch, _THREADS), 1, 1), fields)
-    return out
-
-
-def without_padding(input: Tensor, lengths: Tensor) -> Tensor:
-    """A copy of a layer's input with zeros past each sequence's end, where it may have held NaN."""
-    out, (_, batch, size), address = torch.empty_like(input), input.shape, input.data_ptr()
-    row_bytes = size * input.itemsize
-    word = 2 if address % 16 or row_bytes % 16 else 16
-    total = input.nbytes // word
-    fields = (out.data_ptr(), address, lengths.data_ptr(), batch, row_bytes // word, total)
-    _kernel(padding_source, input.get_device(), word)((ceil_div(total, _THREADS), 1, 1), fields)
+    _kernel(torch.int64, capacity, device.index)((ceil_div(batch, _THREADS), 1, 1), fields)
     return out
