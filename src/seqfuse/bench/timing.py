@@ -47,6 +47,8 @@ def in_turns(calls: Sequence[Callable[[], object]], device: torch.device, second
         for call, own in zip(calls, samples):
             if device.type == "cpu" and (len(calls) > 1 or not turn):
                 time.sleep(min(seconds, 0.2))  # the threads of whichever runtime ran last stop spinning
+                if own and own[-1] < seconds * 1e3:
+                    call()  # the first call after a pause pays for waking threads and for fresh pages
             deadline = time.perf_counter() + seconds / turns
             while True:
                 count = max(1, int(_SHORTEST_SAMPLE_MS / max(own[-1], 1e-3))) if own else 1
