@@ -147,9 +147,8 @@ def backward(problem: Problem, tilings: Sequence[Tiling], layer: Layer, gradient
         hr = packed(problem, tilings[1], [own.hr for own in layer.weights if own.hr is not None], 1, transpose=True)
         grad_h, inner = _room(problem, x, steps, h_size), _room(problem, x, steps, hidden)
         actions = stages.stage(step_kernels.unproject, tilings[0], grad_wh, hh, 1, GradH=grad_h, h_size=h_size, **ends)
-        actions += stages.stage(
-            step_kernels.backward, tilings[1], grad_h, hr, Inner=inner, **arguments | {"GradOutput": None}
-        )
+        arguments["GradOutput"] = None  # the first stage has taken it
+        actions += stages.stage(step_kernels.backward, tilings[1], grad_h, hr, Inner=inner, **arguments)
     else:
         actions = stages.stage(step_kernels.backward, tilings[0], grad_wh, hh, 1, Inner=None, **arguments)
     _run(actions, range(steps - 1, -1 if gradients.initial is None else -2, -1))
