@@ -163,6 +163,14 @@ def test_leading_axes_broadcast_as_in_torch(device, shapes):
         assert error(found, truth) < 2e-3
 
 
+def test_torchs_causal_bias():
+    from torch.nn.attention.bias import causal_lower_right
+
+    q, k, v = operands("cpu", SINGLE, queries=7, keys=20)
+    bias = causal_lower_right(7, 20)
+    torch.testing.assert_close(attention(q, k, v, bias), F.scaled_dot_product_attention(q, k, v, bias))
+
+
 def test_lengths_count_the_first_axis():
     for leading in [(2,), (2, 3, 2)]:
         q, k, v = torch.randn(3, *leading, 9, 8)

@@ -120,6 +120,8 @@ def attention(
         raise TypeError("query, key and value must be tensors")
     if not (attn_mask is None or isinstance(attn_mask, Tensor)):
         raise TypeError(f"attn_mask must be a tensor or None, got {type(attn_mask).__name__}")
+    if type(attn_mask).__name__ == "CausalBias":  # torch's stand-in for a triangle; importing it would import dynamo
+        attn_mask = attn_mask._materialize(query.device)  # type: ignore[union-attr]
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"dropout_p must lie in 0..1, got {dropout_p}")
     left, right = _band(window, is_causal)

@@ -42,7 +42,7 @@ def is_large(elements: int, keys: int, dtype: torch.dtype, handicap: int = 1) ->
 
 def why_not_vendors(masks: Masks, rule: Rule, large: bool) -> str:
     if not is_dense(masks, rule):
-        return "torch's kernels skip no masked block, and are slower with masks and dropout"
+        return "torch's kernels are used only without masks, windows, lengths and dropout"
     return "" if large else "torch's kernels are no faster on a call this small"
 
 

@@ -1,4 +1,4 @@
-"""How the attention kernels cut up their work. The tables come from sweeps on an H100."""
+"""How the attention kernels cut up their work. The 16-bit entries for heads up to 128 come from sweeps on an H100."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
