@@ -230,7 +230,7 @@ def test_memory_is_linear_in_the_tokens(device, dropout_p):
     ],
 )
 def test_large_dense_calls_go_to_the_vendors(backend, dtype, path):
-    inputs = operands("cuda", dtype, heads=4, queries=1100, keys=1200, size=64, shared_heads=2 if dtype == HALF else 4)
+    inputs = operands("cuda", dtype, heads=4, queries=1100, size=64, shared_heads=2 if dtype == HALF else 4)
 
     def ours(*inputs):
         with sdpa_kernel(backend), trail.listening() as notes:

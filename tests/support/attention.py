@@ -50,6 +50,7 @@ def torch_attention(q, k, v, attn_mask=None, *, scale=None, enable_gqa=False, **
     """`scaled_dot_product_attention` given `one_mask`, with zeros for the queries that see nothing."""
     mask = one_mask(q, k, attn_mask, **masks)
     blind = mask.isneginf().all(-1, keepdim=True)
+    q = q.contiguous()  # torch's kernels refuse rows that do not start on 16 bytes
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     # cuDNN builds a plan for each shape, which takes longer than all else in a test.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):

@@ -89,7 +89,8 @@ class _Plan:
 
     def backward(self, grad: Tensor, tensors: Any, masks: Masks, vendor: Any, kept: Any, wanted: Any) -> Any:
         (x, in_weight, _, out_weight, _), (qkv, mixed, *saved), further = tensors, kept, any(wanted[:3])
-        grad_mixed, *of_out = self._out.backward(dense(grad), mixed, dense(out_weight), (further, *wanted[3:]))
+        needed = (further, *wanted[3:])
+        grad_mixed, *of_out = self._out.backward(dense(grad), mixed, dense(out_weight), needed, self._like_x)
         if not further:
             return None, None, None, *of_out
         if vendor:
@@ -97,8 +98,8 @@ class _Plan:
             parts = vendor.backward(*known, masks, self._rule, False)[:3]
             grad_qkv = torch.cat([merge_heads(part, self._batch_first) for part in parts], 2)
         else:
-            grad_qkv = self._own.backward(grad_mixed, qkv, mixed, saved[0], masks)
-        return *self._in.backward(grad_qkv, dense(x), dense(in_weight), wanted), *of_out
+            self._own.backward(grad_qkv := self._like_qkv(), grad_mixed, qkv, mixed, saved[0], masks)
+        return *self._in.backward(grad_qkv, dense(x), dense(in_weight), wanted, self._like_x), *of_out
 
     def plain(self, masks: Masks, x: Tensor, *parameters: Any) -> Tensor:
         q, k, v = split_heads(F.linear(x, *parameters[:2]), 3, self._heads, self._batch_first)

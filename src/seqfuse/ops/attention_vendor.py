@@ -80,7 +80,10 @@ def aligned(*tensors: Tensor) -> bool:
 def path_for(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> tuple[str, Any] | None:
     """The kernel that `scaled_dot_product_attention` would run on `aligned` tensors, if it is a fused one."""
     grouped = q.shape[1] != k.shape[1]
-    name_and_path = _PATHS.get(torch._fused_sdp_choice(q, k, v, None, 0.0, rule.right == 0, enable_gqa=grouped))
+    try:
+        name_and_path = _PATHS.get(torch._fused_sdp_choice(q, k, v, None, 0.0, rule.right == 0, enable_gqa=grouped))
+    except RuntimeError:  # `sdpa_kernel` has turned off every kernel that takes the call
+        return None
     # torch runs its oldest kernel on grouped heads only by copying them, and ours beats it in 16 bits.
     if name_and_path and name_and_path[1] is _Efficient and (grouped or q.dtype != torch.float32):
         return None

@@ -78,6 +78,7 @@ class Products:
     def __init__(self, rows: int, columns: int, depth: int, bias: bool, *kind: Any) -> None:
         """`kind` is the dtype, whether TF32 is allowed, and the device."""
         self._sizes, self._bias, self._kind = (rows, columns, depth), bias, kind
+        self._like_weight = eager.allocator((columns, depth), kind[0], kind[2])
 
     @functools.cached_property
     def forward(self) -> Any:
@@ -104,13 +105,13 @@ class Products:
     def _for_bias(self) -> Any:
         return _kernels().Backward(*self._sizes[:2], None, True, self._kind[2])
 
-    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> tuple[Any, Any, Any]:
-        """The wanted gradients of input, weight and bias."""
+    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool], like_x: Any = None) -> Any:
+        """The wanted gradients of input, weight and bias. `like_x` is an allocator for the first."""
         grad_x = grad_weight = grad_bias = None
         if wanted[0]:
-            self._for_input(grad_x := torch.empty_like(x), grad, weight, None)
+            self._for_input(grad_x := like_x() if like_x else torch.empty_like(x), grad, weight, None)
         if wanted[1]:
-            self._for_weight(grad_weight := torch.empty_like(weight), grad, x, None)
+            self._for_weight(grad_weight := self._like_weight(), grad, x, None)
         if wanted[2]:
             grad_bias = self._for_bias(grad, None)[1]
         return grad_x, grad_weight, grad_bias

@@ -168,7 +168,5 @@ class Packed:
         self._forward(masks, qkv, qkv, qkv, out, stats)
         return stats
 
-    def backward(self, grad: Tensor, qkv: Tensor, out: Tensor, stats: Tensor, masks: Masks) -> Tensor:
-        grad_qkv = torch.empty_like(qkv)
+    def backward(self, grad_qkv: Tensor, grad: Tensor, qkv: Tensor, out: Tensor, stats: Tensor, masks: Masks) -> None:
         self._backward(masks, stats, None, qkv, qkv, qkv, out, grad, grad_qkv, grad_qkv, grad_qkv)
-        return grad_qkv
