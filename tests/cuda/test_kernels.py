@@ -47,7 +47,7 @@ def test_every_option_at_once(device, path, dtype, cell, hidden):
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("training", BOTH)
-@pytest.mark.parametrize(("steps", "batch", "hidden"), [(1, 1, 1), (6, 2, 22)])
+@pytest.mark.parametrize(("steps", "batch", "hidden"), [(1, 1, 1), (6, 1, 22), (1, 2, 22)])
 def test_no_option(device, path, training, steps, batch, hidden):
     check_path(path, *random_call(LSTM, steps, batch, 3, hidden, device=device, bias=False), training=training)
 

@@ -176,3 +176,15 @@ def test_tensors_past_two_billion_elements():
     with seqfuse.use_path("step"):
         for together, alone in zip(last_sequences(call.input), last_sequences(call.input[:, -3:])):
             assert error(together, alone) < 4 * FLOORS[torch.float16]
+
+
+@pytest.mark.parametrize(
+    "tiling", [Tiling("fused", 16, 64, 128, 2), Tiling("split", 16, 64, 128, 2), Tiling("library")]
+)
+@pytest.mark.parametrize(("steps", "batch"), [(3, 1), (1, 3)])
+@pytest.mark.parametrize(("cell", "proj_size"), [(LSTM, 0), (LSTM, 5), (GRU, 0)], ids=["lstm", "projection", "gru"])
+def test_axes_of_size_one(device, tiling, steps, batch, cell, proj_size):
+    """torch gives such an axis any stride that it likes."""
+    with tiled(tiling):
+        options = {"device": device, "reverse": BOTH, "proj_size": proj_size, "initial": True}
+        check_path("step", *random_call(cell, steps, batch, 7, 13, **options))

@@ -140,7 +140,9 @@ def backward(problem: Problem, tilings: Sequence[Tiling], layer: Layer, gradient
         "GRAD_SLOTS": gate_grads.stride(2) // problem.pitch,
         "KEEP_H": reads_state(cell, 0),
     }
-    grad_wh = gate_grads[:, :, :, -cell.gates :].flatten(3)
+    # `flatten` would make up a stride for an axis of size 1, and the kernels find a step's rows by that of the batch.
+    of_wh = gate_grads[:, :, :, -cell.gates :]
+    grad_wh = of_wh.as_strided((*of_wh.shape[:3], cell.gates * problem.pitch), (*gate_grads.stride()[:3], 1))
     # An ordinary launch comes last before the loop, so that all the above is complete when its kernels start early.
     hh = packed(problem, tilings[0], [own.hh for own in layer.weights], cell.gates, transpose=True)
     if problem.proj_size:
