@@ -31,6 +31,10 @@ def _at(tensor: Tensor | None, index: int = 0) -> int:
     return tensor.data_ptr() + index * tensor.stride(0) * tensor.itemsize if index else tensor.data_ptr()
 
 
+def _float_bits(value: float) -> int:
+    return int.from_bytes(struct.pack("<f", value), "little")
+
+
 def _aligned(matrix: Tensor) -> Tensor:
     """Weights are read 16 bytes at a time, so those that share one buffer with others may need a copy."""
     return matrix.clone() if matrix.data_ptr() % 16 else matrix
@@ -99,7 +103,7 @@ class Pass:
         kernels = self.kernels(device)
         workspace = torch.empty(self._fragment_bytes + self._channel_bytes, dtype=torch.uint8, device=device)
         fragments, channels = _at(workspace), _at(workspace) + self._fragment_bytes
-        (keep_scale,) = struct.unpack("I", struct.pack("f", bottom.dropout.scale if bottom.dropout else 1.0))
+        keep_scale = _float_bits(bottom.dropout.scale) if bottom.dropout else 0
         for start in range(0, len(sweeps), at_once):
             matrices = [_aligned(matrix) for matrix in (*own[start : start + at_once], *between)]
             addresses = [*map(_at, matrices)] + [0] * (2 * self._room - len(matrices))

@@ -72,9 +72,9 @@ def _plan(path: str, problem: Problem, gpu: Gpu | None) -> StackPlan:
         try:
             plans.append(way(problem, gpu))
         except Declined as objection:
-            objections.append(objection)
+            objections.append(str(objection))  # the exception would keep the caller's tensors alive
     if not plans:
-        raise objections[0]
+        raise Declined(objections[0])
     return min(plans, key=lambda plan: plan.cost)
 
 

@@ -126,9 +126,9 @@ inline void send_to(u32 block, Words* place, Words x, Barrier* barrier) {
 
 // A copy lands as late as it may.
 template <class T>
-void copy_async(T* to, const T* from, int bytes = sizeof(T)) {
+void copy_async(T* to, const T* from) {
   if (reinterpret_cast<u64>(from) % sizeof(T)) std::fputs("a misaligned asynchronous copy\n", stderr), std::abort();
-  self->copies.back().push_back({to, from, bytes, sizeof(T)});
+  self->copies.back().push_back({to, from, sizeof(T)});
 }
 
 inline void commit_copies() { self->copies.emplace_back(); }
@@ -136,8 +136,7 @@ inline void commit_copies() { self->copies.emplace_back(); }
 template <int PENDING>
 void wait_for_copies() {
   for (; self->copies.size() > PENDING + 1; self->copies.pop_front()) {
-    for (const Copy& copy : self->copies.front())
-      std::memcpy(std::memset(copy.to, 0, copy.size), copy.from, copy.bytes);
+    for (const Copy& copy : self->copies.front()) std::memcpy(copy.to, copy.from, copy.bytes);
   }
 }
 

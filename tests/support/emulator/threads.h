@@ -27,7 +27,7 @@ struct Meeting {
 struct Copy {
   void* to;
   const void* from;
-  int bytes, size;
+  int bytes;
 };
 
 struct Warp {

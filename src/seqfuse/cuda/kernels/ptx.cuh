@@ -157,9 +157,8 @@ INLINE void send_to(u32 block, Words* place, Words x, Barrier* barrier) {
 // Copies from global to shared memory that need no register while they are under way.
 
 template <class T>
-INLINE void copy_async(T* to, const T* from, int bytes = sizeof(T)) {  // zeros take the place of any bytes left out
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T)),
-               "r"(bytes)
+INLINE void copy_async(T* to, const T* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T))
                : "memory");
 }
 

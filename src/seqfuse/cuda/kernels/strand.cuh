@@ -162,10 +162,11 @@ class Prefetcher {
       if (BACKWARD || !fed)
         UNROLLED(i, FETCHED - BACKWARD) fetch(i, gates[row] + i * PITCH);
       if (BACKWARD && strands.sweep.output) fetch(TAPE_ROWS, output[row]);
-      if (RESETS) fetch_byte(0, reset(coming));
+      if (RESETS) fetch_byte(0, reset(coming), strands.args.reset + all_rows());
       if (DROPOUT && strands.sweep.keep)
         UNROLLED(i, 2)
-          if (strands.seat.has_unit(i)) fetch_byte(RESETS + i, keep(coming) + i);
+          if (strands.seat.has_unit(i))
+            fetch_byte(RESETS + i, keep(coming) + i, strands.sweep.keep + all_rows() * HIDDEN);
     }
     commit_copies();
     coming = strands.after(coming);
@@ -175,6 +176,7 @@ class Prefetcher {
  private:
   INLINE bool idle() const { return fed && !BACKWARD && !RESETS && !DROPOUT; }
 
+  INLINE u64 all_rows() const { return strands.args.steps * strands.args.batch; }
   INLINE const u8* reset(Turn turn) const {
     return strands.args.reset + (strands.border_after(turn) * strands.args.batch + strands.sequence(turn.tile));
   }
@@ -186,14 +188,16 @@ class Prefetcher {
     copy_async(&ring[slot].values[i][strands.seat.thread], reinterpret_cast<const Stored<Real>*>(place));
   }
 
-  // The smallest copy is an aligned word. Cutting it off after the byte keeps it inside the tensor's storage.
+  // The smallest copy is an aligned word. The tensor's last may reach past its `end`, and then the byte is loaded.
   INLINE static u32 within_word(const u8* place) { return reinterpret_cast<u64>(place) % 4; }
-  INLINE void fetch_byte(int i, const u8* place) {
-    const u32* word = reinterpret_cast<const u32*>(place - within_word(place));
-    copy_async(&ring[slot].bytes[i][strands.seat.thread], word, within_word(place) + 1);
+  INLINE void fetch_byte(int i, const u8* place, const u8* end) {
+    const u8* word = place - within_word(place);
+    u32& to = ring[slot].bytes[i][strands.seat.thread];
+    if (word + 4 <= end) copy_async(&to, reinterpret_cast<const u32*>(word));
+    else to = *place << 8 * within_word(place);
   }
   INLINE bool byte(int i, const u8* place) const {
-    return ring[slot].bytes[i][strands.seat.thread] >> 8 * within_word(place);
+    return ring[slot].bytes[i][strands.seat.thread] >> 8 * within_word(place) & 0xff;
   }
 
   const Strands& strands;
