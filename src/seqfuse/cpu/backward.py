@@ -136,7 +136,8 @@ class _Backward(Pass):
             grads = rows_of(scratch["grad wide h"] + self.grads[self.projected :], member)
             inputs = {"slot": slots, "state": states, "vector": rows_of(scratch["vector"], 0), "grad": grads}
             outputs = {"slot": slots, "state": grads, "vector": rows_of(scratch["grad vector"], row)}
-            apply(program, self.units, inputs, outputs | {"h": rows_of(scratch["wide h"], row)})
+            outputs["h"] = rows_of(scratch["wide h"], row)
+            apply(program, self.units, inputs, outputs, self.upcoming(group, step, member))
 
     def leave(self, group: Group, step: Step) -> None:
         """Finish the gradient of the state that entered this step."""

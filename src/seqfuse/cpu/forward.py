@@ -65,7 +65,7 @@ def kernel(arguments: Value, *, form: Form) -> None:
                     crew.wait()
                     layer.multiply_state(step, operand)
                     layer.record(group, step)
-                    layer.advance(step)
+                    layer.advance(group, step)
                     layer.emit(group, step)
             layer.store_group(group, layer.states, job.final)
 
@@ -149,11 +149,12 @@ class _Forward(Pass):
                 for (span, saved), row in zip(self.tape(group.position(step, member)), rows):
                     span.copy(saved, row)
 
-    def advance(self, step: Step) -> None:
+    def advance(self, group: Group, step: Step) -> None:
         sweep, second = self.sweep, self.scratch["second"]
         following = second + self.states[1:] if self.projected else self.states
         for member in loop(step.running):
-            apply(self.cell.forward, self.units, self._inputs(step, member), {"state": rows_of(following, member)})
+            inputs, outputs = self._inputs(step, member), {"state": rows_of(following, member)}
+            apply(self.cell.forward, self.units, inputs, outputs, self.upcoming(group, step, member))
         if self.projected:
             self.crew.wait()
             self._multiply(self.states[0], None, second[0], sweep.hr, 0, self.h_units, step.running, sweep.hidden_size)

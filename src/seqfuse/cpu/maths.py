@@ -1,6 +1,6 @@
 """The graph's operations on vectors, each within a few units in the last place, and right at infinities and NaN.
 
-Denormal numbers count as zero. The coefficients are Chebyshev interpolants on the ranges that the comments give.
+Denormal numbers count as zero. The coefficients are interpolants on the ranges that the comments give.
 """
 
 import math
@@ -17,6 +17,8 @@ _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, biased as 
 
 # (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2
 _EXP = (0.5, 0.16666577, 0.0416665546, 0.00836317763, 0.00139261818)
+# r * coth(r / 2), in r^2, for |r| <= ln(2) / 2
+_COTH = (2.0, 0.166666417, -0.00276819412)
 # erf(x) / x - 1, in x^2, for |x| <= 1
 _ERF = (0.128379166, -0.376126267, 0.112835947, -0.026854212, 0.00518908742, -0.000801686428, 7.87587504e-05)
 # log(erfc(1 + x)) for 0 <= x <= 3
@@ -35,19 +37,25 @@ def _polynomial(coefficients: Sequence[float], x: Value) -> Value:
     return total
 
 
-def _exp_parts(x: Value, halved: bool = False) -> tuple[Value, Value]:
-    """A power of two s, and a small p, with exp(x) = s * (1 + p). From 2^128 on s is infinite, unless `halved`."""
+def _reduced(x: Value, halved: bool = False) -> tuple[Value, Value]:
+    """A power of two s, and a small r, with exp(x) = s * exp(r). From 2^128 on s is infinite, unless `halved`."""
     rounder = _ROUNDER - halved
     biased = fma(x, 1 / math.log(2), rounder)
     n = biased - rounder
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return (biased.cast("bitcast", INT32) << 23).cast("bitcast", FLOAT), fma(_polynomial(_EXP, r), r * r, r)
+    return (biased.cast("bitcast", INT32) << 23).cast("bitcast", FLOAT), r
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """A power of two s, and a small p, with exp(x) = s * (1 + p)."""
+    scale, r = _reduced(x)
+    return scale, fma(_polynomial(_EXP, r), r * r, r)
 
 
 def exp(x: Value) -> Value:
     x = at_most(at_least(x, -88.0), 89.0)
     # Neither end of the range has room for the other's exponent.
-    (scale, p), (half_scale, _) = _exp_parts(x), _exp_parts(x, halved=True)
+    (scale, p), (half_scale, _) = _exp_parts(x), _reduced(x, halved=True)
     return where(x > 0.0, fma(p, 2.0, 2.0), p + 1.0) * where(x > 0.0, half_scale, scale)
 
 
@@ -56,17 +64,22 @@ def expm1(x: Value) -> Value:
     return where(x > 80.0, exp(x), fma(scale, p, scale - 1.0))
 
 
+def _exp_ratio(x: Value) -> tuple[Value, Value, Value]:
+    """A power of two s, a small r, and q, with exp(x) = s * (q + r) / (q - r): cheaper, if one divides anyway."""
+    scale, r = _reduced(x)
+    return scale, r, _polynomial(_COTH, r * r)
+
+
 def sigmoid(x: Value) -> Value:
-    scale, p = _exp_parts(-at_most(at_least(x, -89.0), 80.0))
-    return 1.0 / fma(scale, p + 1.0, 1.0)
+    scale, r, q = _exp_ratio(-at_most(at_least(x, -89.0), 80.0))
+    return (q - r) / fma(scale, q + r, q - r)
 
 
 def tanh(x: Value) -> Value:
-    """From expm1, which keeps the digits near zero."""
+    """(exp(2x) - 1) / (exp(2x) + 1), with a numerator that keeps its digits near zero."""
     size = at_most(absolute(x), 10.0)
-    scale, p = _exp_parts(size + size)
-    grown = fma(scale, p, scale - 1.0)
-    return copysign(grown / (grown + 2.0), x)
+    scale, r, q = _exp_ratio(size + size)
+    return copysign(fma(scale - 1.0, q + r, r + r) / fma(scale, q + r, q - r), x)
 
 
 def log(x: Value) -> Value:
@@ -93,10 +106,12 @@ def erf(x: Value) -> Value:
     return where(size < 1.0, fma(x, _polynomial(_ERF, x * x), x), copysign(far, x))
 
 
+_FUNCTIONS = {function.__name__: function for function in (exp, expm1, log, log1p, tanh, sigmoid, erf)}
 OPERATIONS: dict[str, Callable[..., Value]] = {
-    **{function.__name__: function for function in (exp, expm1, log, log1p, tanh, sigmoid, erf, where)},
+    **_FUNCTIONS,
     **{name: getattr(operator, name) for name in ("neg", "add", "sub", "mul", "lt", "le")},
     **{name: partial(lanewise, name) for name in ("floor", "sqrt", "minimum", "maximum")},
+    "where": where,
     "abs": absolute,
     "div": operator.truediv,
     "eq": Value.equals,
@@ -107,10 +122,23 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-def evaluate(program: Program, read: Callable[[str, int], Value]) -> Mapping[str, tuple[Value, ...]]:
-    """The program's outputs. `read(group, index)` is asked for each input that they need."""
+def first_functions(program: Program) -> tuple[Node, ...]:
+    """The slow functions that wait for no other."""
+    waiting: set[Node] = set()
+    for node in program.nodes:
+        if any(arg.op in _FUNCTIONS or arg in waiting for arg in node.args):
+            waiting.add(node)
+    return tuple(node for node in program.nodes if node.op in _FUNCTIONS and node not in waiting)
+
+
+def evaluate(
+    program: Program, read: Callable[[str, int], Value], known: Mapping[Node, Value] | None = None
+) -> Mapping[str, tuple[Value, ...]]:
+    """The program's outputs. `read(group, index)` gives an input. LLVM drops whatever only `known` nodes need."""
 
     def visit(node: Node, *args: Value) -> Value:
+        if known and node in known:
+            return known[node]
         if node.op == "input":
             return read(node.group, node.index)
         return vector(node.value) if node.op == "const" else OPERATIONS[node.op](*args)

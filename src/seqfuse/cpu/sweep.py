@@ -14,7 +14,7 @@ import torch
 from seqfuse.core.graph import Equations, Program
 from seqfuse.cpu import maths
 from seqfuse.cpu.crew import Crew
-from seqfuse.cpu.language import Integer, Value, Variable, at_least, at_most, loop, when, where
+from seqfuse.cpu.language import Integer, Value, Variable, at_least, at_most, current, loop, vector, when, where
 from seqfuse.cpu.memory import Matrix, Pointer, Span
 from seqfuse.cpu.target import LINE
 
@@ -93,10 +93,37 @@ def carve(sweep: Sweep, layout: Layout, crew: Crew) -> dict[str, list[Matrix]]:
     return scratch
 
 
-def apply(program: Program, span: Span, inputs: Mapping[str, list[Pointer]], outputs: Mapping[str, Any]) -> None:
-    """Run a program along padded rows. An output may replace an input, or be None to be dropped."""
+def apply(
+    program: Program,
+    span: Span,
+    inputs: Mapping[str, list[Pointer]],
+    outputs: Mapping[str, Any],
+    upcoming: Sequence[Pointer] = (),
+) -> None:
+    """Run a program along padded rows. An output may replace an input, or be None to be dropped.
+
+    Its first functions run a vector ahead of the rest, or the CPU would idle along one long chain, such as an LSTM's
+    gates and then tanh(c). Memory has little to do meanwhile, so the same span of the `upcoming` rows is fetched.
+    """
+    lanes, end = current.target.lanes, span.first + span.size
+    early = {node: Variable(vector(0.0)) for node in maths.first_functions(program)}
+
+    def reader(unit: Value) -> Callable[[str, int], Value]:
+        return lambda group, index: inputs[group][index][unit]
+
+    def begin(unit: Value) -> None:
+        with when(unit < end):
+            values = maths.evaluate(Program({"early": tuple(early)}), reader(unit))["early"]
+            for variable, value in zip(early.values(), values):
+                variable.value = value
+
+    begin(span.first)
     for unit in span.vectors():
-        results = maths.evaluate(program, lambda group, index: inputs[group][index][unit])  # noqa: B023
+        known = {node: variable.value for node, variable in early.items()}
+        begin(unit + lanes)
+        for distant in upcoming:
+            (distant + unit).prefetch()
+        results = maths.evaluate(program, reader(unit), known)
         for name, rows in outputs.items():
             for row, result in zip(rows, results[name]):
                 if row is not None:
@@ -217,8 +244,8 @@ class Pass:
         self.features = crew.share(self.sweep.input_size)
 
     def load_vectors(self) -> None:
-        for row, vector in zip(rows_of(self.scratch["vector"], 0), self.job.vectors):
-            self.units.copy(row, Pointer(vector, self.dtype))
+        for row, address in zip(rows_of(self.scratch["vector"], 0), self.job.vectors):
+            self.units.copy(row, Pointer(address, self.dtype))
 
     def load_group(self, group: Group, states: list[Matrix], given: Sequence[Value], numbers: Sequence[float]) -> None:
         """Its masks, and `states`: from the `given` tensors, or where one is null, its number."""
@@ -239,6 +266,15 @@ class Pass:
             self.features.copy(rows.row(row), input.row(position))
         self.crew.wait()
         return rows
+
+    def upcoming(self, group: Group, step: Step, member: Value) -> list[Pointer]:
+        """The rows of the output, or of its gradient, and of the tape that a member needs at its next step."""
+        sweep = self.sweep
+        position = group.position(step, member) + where(group.descending, 0 - sweep.batch, sweep.batch)
+        output = Pointer(self.job.output, self.dtype) + position * sweep.output_size
+        rows = [(self.job.output, output), *((sweep.tape, row) for _, row in self.tape(position))]
+        # Scratch stands in for an absent tensor: fetching from nowhere would walk the page table every time.
+        return [Pointer(where(tensor.differs(0), row.address, sweep.scratch), self.dtype) for tensor, row in rows]
 
     def tape(self, position: Value) -> list[tuple[Span, Pointer]]:
         """The slots and then the state that entered the step, each with this thread's span of it."""
