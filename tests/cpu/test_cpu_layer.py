@@ -88,6 +88,15 @@ def test_sequences_that_are_all_empty():
     assert torch.equal(ours["final 1"], call.initial[1])
 
 
+@pytest.mark.parametrize("lengths", [None, [5, 0, 0]], ids=["full", "an empty job"])
+def test_gradients_owe_nothing_to_fresh_memory(lengths, monkeypatch):
+    monkeypatch.setattr(layer, "schedule", lambda *_: Schedule(1, 1, 2, 1, 2, True, 1.0))
+    monkeypatch.setattr(layer, "_launch", layer._launch.__wrapped__)
+    monkeypatch.setattr(layer.pages, "advise", lambda tensor: tensor is None or tensor.fill_(math.nan))
+    stack, call = random_call(LSTM, 5, 3, 7, 21, proj_size=5, reverse=BOTH)
+    check_path("cpu", stack, call._replace(lengths=lengths and torch.tensor(lengths, dtype=torch.int32)))
+
+
 def test_each_gradient_alone():
     stack, call = random_call(LSTM, proj_size=5, reverse=BOTH, **EVERYTHING)
     leaves = [call.input, *call.initial, *call.parameters]

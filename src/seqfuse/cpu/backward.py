@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from seqfuse.core.graph import Program
 from seqfuse.cpu.crew import Crew, jobs
-from seqfuse.cpu.language import Value, Variable, either, loop, vector, when
+from seqfuse.cpu.language import Value, Variable, either, loop, vector, when, where
 from seqfuse.cpu.memory import Matrix, Pointer, Span
 from seqfuse.cpu.product import Strips, multiply
 from seqfuse.cpu.sweep import (
@@ -31,7 +31,7 @@ class Job(NamedTuple):
     plain_ih: Any  # is `weight_ih` in torch's layout? Then it is float32, and its rows are whole vectors
     output: Any
     input: Any
-    ih: Any  # these four are float32, the job's own, and added to
+    ih: Any  # these four are float32 and the job's own; only `sums` has to start as zeros
     hh: Any
     hr: Any
     sums: Any  # [slots + vectors, padded H]: the gradients of the biases and of the cell's vectors
@@ -90,6 +90,7 @@ class _Backward(Pass):
         scratch, cell = self.scratch, self.cell
         self.slots, self.grads = scratch["slot"], scratch["grad h"] + scratch["grad state"]
         self.hidden_slots = [self.slots[cell.hidden_slot(gate)] for gate in range(cell.gates)]
+        self.chunks_done = Variable(0)
 
     def _pull(
         self, out: Matrix, span: Span, grads: list[Matrix], weight: Value, *shape: Value, plain: bool = False
@@ -159,7 +160,8 @@ class _Backward(Pass):
             for gate, grad in enumerate(grads):
                 out = Matrix(Pointer(total), columns).at(gate * units + span.first)
                 a, b = grad.at(0, span.first), Strips.of_rows(operand)
-                multiply(self.sweep.multiply, out, out, a, b, (span.size, columns, rows), transposed=True)
+                so_far = Matrix(Pointer(where(self.chunks_done.value > 0, out.start.address, 0)), columns)
+                multiply(self.sweep.multiply, out, so_far, a, b, (span.size, columns, rows), transposed=True)
 
     def add_to_weights(self, chunk: Chunk) -> None:
         job, sweep, scratch, rows = self.job, self.sweep, self.scratch, chunk.size()
@@ -171,6 +173,7 @@ class _Backward(Pass):
         if self.projected:
             grads, (wide,) = scratch["grad projected"], scratch["wide h"]
             self._add_to_weight(job.hr, self.h_units, grads, wide, sweep.h_size, size, rows)
+        self.chunks_done.value += 1
         sums, summed = Matrix(Pointer(job.sums), padded(size)), self.slots + scratch["grad vector"]
         for unit in self.units.vectors():
             totals = [Variable(vector(0.0)) for _ in summed]

@@ -44,7 +44,7 @@ def _states(tensors: Sequence[Tensor | None] | None, count: int, direction: int)
 
 
 def _prepare(tensor: Tensor | None, layer: Layer) -> None:
-    """Kernels write nothing past a sequence's end."""
+    """Kernels write nothing past a sequence's end, and no weight's gradient if all of a job's sequences are empty."""
     pages.advise(tensor)
     if tensor is not None and layer.lengths is not None:
         tensor.zero_()
@@ -147,7 +147,7 @@ class CpuPlan(NamedTuple):
         weights, alive = packing.pack(matrices, cpu, way.threads, way.readers, backward=True)
         if plain_ih:
             weights[: problem.directions] = [address(own.ih) for own in layer.weights]
-        totals = [_Totals(problem, wanted, way.shares) for wanted in gradients.weights]
+        totals = [_Totals(problem, layer, wanted, way.shares) for wanted in gradients.weights]
         # Directions run at once, so each needs its own gradient of the input.
         inputs = [gradients.input]
         inputs += [None if inputs[0] is None else torch.empty_like(inputs[0]) for _ in problem.reverse[1:]]
@@ -170,20 +170,20 @@ class CpuPlan(NamedTuple):
 class _Totals:
     """The float32 sums that become one direction's gradients. Each job has its own, so the result is reproducible."""
 
-    def __init__(self, problem: Problem, wanted: WeightGradients, shares: int) -> None:
+    def __init__(self, problem: Problem, layer: Layer, wanted: WeightGradients, shares: int) -> None:
         self._problem, self._wanted = problem, wanted
-        self._matrices = [self._room(matrix, shares) for matrix in (wanted.ih, wanted.hh, wanted.hr)]
+        self._matrices = [self._room(matrix, layer, shares) for matrix in (wanted.ih, wanted.hh, wanted.hr)]
         shape = (shares, problem.cell.slots + problem.cell.vectors, padded(problem.hidden_size))
         self._sums = torch.zeros(shape, dtype=torch.float32, device="cpu")
 
     @staticmethod
-    def _room(wanted: Tensor | None, shares: int) -> Tensor | None:
+    def _room(wanted: Tensor | None, layer: Layer, shares: int) -> Tensor | None:
         if wanted is None:
             return None
         in_place = shares == 1 and wanted.dtype == torch.float32
         room = wanted[None] if in_place else wanted.new_empty((shares, *wanted.shape), dtype=torch.float32)
-        pages.advise(room)
-        return room.zero_()
+        _prepare(room, layer)
+        return room
 
     def of_share(self, share: int) -> tuple[int, int, int, int]:
         ih, hh, hr = (_entry(room, share) for room in self._matrices)
