@@ -124,6 +124,18 @@ class TestRangeOfFloat32:
         call = call._replace(input=call.input[:1], reset=call.reset[:1], lengths=call.lengths.clamp(max=1))
         check_path(path, stack, call._replace(parameters=parameters, initial=(call.initial[0] * scale,)))
 
+    @pytest.mark.parametrize("cell", [LSTM, GRU], ids=["lstm", "gru"])
+    def test_a_whole_state_of_a_million(self, device, path, cell):
+        """Rounding decides on which side some gates saturate. With operands that TF32 holds exactly, there is none."""
+
+        def shortened(tensor):
+            return tensor.bfloat16().float()
+
+        stack, call = random_call(cell, 1, 11, 9, 48, device=device, reverse=BOTH, **EVERYTHING)
+        initial = tuple(shortened(part * 1e6) for part in call.initial)
+        call = call._replace(parameters=list(map(shortened, call.parameters)), initial=initial)
+        check_path(path, stack, call._replace(recurrent_mask=call.recurrent_mask.ceil()), training=False)
+
     @pytest.mark.parametrize("scale", [1e-12, 1e12])
     def test_unbounded_h(self, device, path, scale):
         stack, call = random_call(RNN_RELU, 6, 5, 4, 20, device=device, bias=False)

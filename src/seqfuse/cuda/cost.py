@@ -15,7 +15,7 @@ _MEMORY_BYTES, _PRODUCT_FLOPS = 2.5e6, 5e8  # in a microsecond
 
 
 class Rates(NamedTuple):
-    """Nanoseconds on Hopper, fitted by benchmarks/fit_costs.py."""
+    """Nanoseconds, fitted to timings on an H100 and an H200. benchmarks/fit_costs.py fits them anew."""
 
     product: float = 10.7
     mma: float = 0.405
