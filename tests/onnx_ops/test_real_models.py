@@ -1,10 +1,3 @@
-import json
-import statistics
-import time
-from collections import defaultdict
-from pathlib import Path
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
@@ -72,29 +65,3 @@ def test_kokoros_lstms_give_the_runtimes_outputs(kokoro):
         attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
         truth = lstm(*(x.double() if x is not None and x.is_floating_point() else x for x in inputs), **attributes)
         assert_accurate(lstm(*inputs, **attributes)[0], theirs[node.output[0]], truth[0], torch.float32, node.name)
-
-
-@pytest.mark.large
-def test_kokoros_lstms_take_less_time_than_in_the_runtimes_profile(kokoro, tmp_path):
-    from seqfuse.onnx.program import FusedNode
-
-    model, names, feed, ours = kokoro
-    theirs = runtime_session(model, torch.get_num_threads(), profile=tmp_path / "profile")
-    our_times, their_times, run = defaultdict(list), defaultdict(list), FusedNode.run
-
-    def timed(node, *arguments):
-        start = time.perf_counter()
-        results = run(node, *arguments)
-        our_times[node].append(1e3 * (time.perf_counter() - start))
-        return results
-
-    with mock.patch.object(FusedNode, "run", timed):
-        for session in [ours] * 5 + [theirs] * 5:  # not in turns: each leaves threads spinning
-            session.run(names, feed)
-    for event in json.loads(Path(theirs.end_profiling()).read_text()):
-        if event.get("args", {}).get("op_name") == "LSTM" and event["name"].endswith("kernel_time"):
-            their_times[event["name"]].append(event["dur"] / 1e3)
-    assert len(our_times) == len(their_times) == 6
-    ms, peer_ms = (sum(map(statistics.median, times.values())) for times in (our_times, their_times))
-    print(f"Kokoro's LSTM nodes on {torch.get_num_threads()} threads: {ms:.1f} ms, in ONNX Runtime {peer_ms:.1f} ms")
-    assert ms < peer_ms

@@ -57,11 +57,9 @@ def node_model(kind, inputs, stored=(), **attributes):
     return model_of([node], feed, outputs, {name: inputs[name] for name in inputs.keys() - feed.keys()}), feed
 
 
-def runtime_session(model, threads=1, profile=None):
+def runtime_session(model):
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    if profile:
-        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
