@@ -13,7 +13,7 @@ def threads():
     torch.set_num_threads(before)
 
 
-@pytest.fixture(params=[(16, 32), (8, 16), (4, 32)], ids=["avx512", "avx2", "neon"])
+@pytest.fixture(params=[(16, 32), (8, 16), (4, 32), (4, 16)], ids=["avx512", "avx2", "neon", "sse"])
 def width(request, monkeypatch):
     """Kernels with each target's vectors and tiles. LLVM splits vectors that are too wide for this machine."""
     cpu, (lanes, registers) = target.host(), request.param

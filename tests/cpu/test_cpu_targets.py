@@ -25,13 +25,16 @@ def assembly(name, kernel, **options):
     return llvm.assembly(source(kernel, target.target_for(machine), **options), machine)
 
 
+@pytest.mark.parametrize("storage", ["PLAIN", "PACKED", "TRANSPOSED"])
 @pytest.mark.parametrize("name", MACHINES)
-def test_the_full_tile_stays_in_registers(name):
+def test_the_full_tile_stays_in_registers(name, storage):
     machine, fma = MACHINES[name]
-    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t\S+\t\1$", assembly(name, product.tiled), re.MULTILINE)
-    count = target.TILE_ROWS * target.target_for(machine).tile_vectors
-    (body,) = [body for _, body in loops if len(re.findall(fma, body)) == count]
-    assert not [line for line in body.splitlines() if re.search(r"%rsp|\[sp", line) and re.search(r"mm\d|q\d", line)]
+    cpu, text = target.target_for(machine), assembly(name, product.tiled, storage=getattr(product, storage))
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t\S+\t\1$", text, re.MULTILINE)
+    sums = 3 * cpu.registers // 4
+    lines = [line for _, body in loops if len(re.findall(fma, body)) >= sums for line in body.splitlines()]
+    assert lines
+    assert not [line for line in lines if re.search(r"%rsp|\[sp", line) and re.search(r"mm\d|q\d", line)]
 
 
 @pytest.mark.parametrize("name", MACHINES)

@@ -6,7 +6,7 @@ from seqfuse.core.graph import Program
 from seqfuse.cpu.crew import Crew, jobs
 from seqfuse.cpu.language import Value, Variable, either, loop, vector, when, where
 from seqfuse.cpu.memory import Matrix, Pointer, Span
-from seqfuse.cpu.product import Strips, multiply
+from seqfuse.cpu.product import multiply
 from seqfuse.cpu.sweep import (
     Buffer,
     Chunk,
@@ -28,7 +28,8 @@ class Job(NamedTuple):
     """From `output` to `initial` these are gradients. Null: zero if it comes in, and not wanted if it goes out."""
 
     sweep: Any
-    plain_ih: Any  # is `weight_ih` in torch's layout? Then it is float32, and its rows are whole vectors
+    multiply_transposed: Any  # the product kernel for the weights' gradients
+    multiply_plain: Any  # the one for a `weight_ih` in torch's layout; null if that is packed too
     output: Any
     input: Any
     ih: Any  # these four are float32 and the job's own; only `sums` has to start as zeros
@@ -99,10 +100,10 @@ class _Backward(Pass):
         (rows, columns, depth), out = shape, out.at(0, span.first)
         for gate, grad in enumerate(grads):
             if plain:
-                b = Strips.of_rows(Matrix(Pointer(weight), columns).at(gate * depth, span.first))
+                product, b = self.job.multiply_plain, Matrix(Pointer(weight), columns).at(gate * depth, span.first)
             else:
-                b = Strips.of_weights(Pointer(weight) + (gate * padded(columns) + span.first) * depth, depth)
-            multiply(self.sweep.multiply, out, out if gate else None, grad, b, (rows, span.size, depth))
+                product, b = self.sweep.multiply, Matrix(Pointer(weight), depth).at(gate * padded(columns) + span.first)
+            multiply(product, out, out if gate else None, grad, b, rows, span.size, depth)
 
     def add_output(self, group: Group, step: Step) -> None:
         sweep, scratch = self.sweep, self.scratch
@@ -159,9 +160,9 @@ class _Backward(Pass):
         with when(total):
             for gate, grad in enumerate(grads):
                 out = Matrix(Pointer(total), columns).at(gate * units + span.first)
-                a, b = grad.at(0, span.first), Strips.of_rows(operand)
+                a = grad.at(0, span.first)
                 so_far = Matrix(Pointer(where(self.chunks_done.value > 0, out.start.address, 0)), columns)
-                multiply(self.sweep.multiply, out, so_far, a, b, (span.size, columns, rows), transposed=True)
+                multiply(self.job.multiply_transposed, out, so_far, a, operand, span.size, columns, rows)
 
     def add_to_weights(self, chunk: Chunk) -> None:
         job, sweep, scratch, rows = self.job, self.sweep, self.scratch, chunk.size()
@@ -188,7 +189,7 @@ class _Backward(Pass):
         with when(self.job.input):
             self.crew.wait()  # the gradient replaces the chunk's input, which others may still be reading
             shape = chunk.size(), sweep.input_size, sweep.hidden_size
-            for plain in either(self.job.plain_ih.differs(0)):
+            for plain in either(self.job.multiply_plain.differs(0)):
                 self._pull(grad, self.features, self.slots[: self.cell.gates], sweep.ih, *shape, plain=plain)
             for row, position in chunk.rows():
                 self.features.copy(Pointer(self.job.input, self.dtype) + position * sweep.input_size, grad.row(row))

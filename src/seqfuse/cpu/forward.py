@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from seqfuse.cpu.crew import Crew, jobs
 from seqfuse.cpu.language import Value, either, loop, when
 from seqfuse.cpu.memory import Matrix, Pointer, Span
-from seqfuse.cpu.product import Strips, multiply
+from seqfuse.cpu.product import multiply
 from seqfuse.cpu.sweep import (
     Buffer,
     Chunk,
@@ -90,10 +90,9 @@ class _Forward(Pass):
     ) -> None:
         """This thread's `span` of one gate. `shape` is rows and depth."""
         (rows, depth), first = shape, gate * self.job.gate_rows + span.first
-        weights = Pointer(weight + first * depth * self.job.weight_bytes)
-        b = Strips.of_weights(weights, depth)
+        b = Matrix(Pointer(weight + first * depth * self.job.weight_bytes), depth)
         start = start and start.at(0, span.first)
-        multiply(self.sweep.multiply, out.at(0, span.first), start, a, b, (rows, span.size, depth))
+        multiply(self.sweep.multiply, out.at(0, span.first), start, a, b, rows, span.size, depth)
 
     def _bias(self, index: int) -> Matrix:
         return Matrix(self.scratch["bias"][index].start, 0)

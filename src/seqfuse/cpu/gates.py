@@ -10,7 +10,7 @@ from seqfuse.cpu import maths
 from seqfuse.cpu.crew import Crew, jobs
 from seqfuse.cpu.language import Value, Variable, at_most, current, either, integer, loop, vector, when
 from seqfuse.cpu.memory import Matrix, Pointer
-from seqfuse.cpu.product import Strips, multiply
+from seqfuse.cpu.product import multiply
 
 MOST_ROWS = 16  # of a whole cell, whose products are kept on the stack
 _BLOCK = 64  # units whose products are taken together
@@ -117,8 +117,8 @@ def _whole_cell(form: Form, job: ForwardJob, crew: Crew) -> None:
         last = at_most(first + _BLOCK, units.first + units.size)
         for kernel, outs, operand, weight, depth in products:
             for gate, out in enumerate(outs):
-                b = Strips.of_weights(Pointer(weight, form.dtype) + (gate * size + first) * depth, depth)
-                multiply(kernel, out, None, Matrix(Pointer(operand), depth), b, (job.batch, last - first, depth))
+                b = Matrix(Pointer(weight, form.dtype), depth).at(gate * size + first)
+                multiply(kernel, out, None, Matrix(Pointer(operand), depth), b, job.batch, last - first, depth)
         for place in _places(loop(job.batch), first, last, size):
             sums = ([out.row(place.row)[place.unit - first] for out in outs] for outs in (wx, wh))
             _advance(form, job, place, *sums)

@@ -55,8 +55,9 @@ class _Launch(NamedTuple):
 
     way: Schedule
     kernel: int
-    tiled: int
-    direct: int  # the other product kernel, where some number of steps would use it
+    packed: int  # product kernels, of which a pass may need only this first one
+    unpacked: int  # for weights in torch's layout
+    transposed: int
     sizes: tuple[int, ...]  # the first fields of a `Sweep`
     bounds: tuple[int, ...]  # between the shares' sequences
     room: int  # a job's scratch
@@ -66,17 +67,21 @@ class _Launch(NamedTuple):
 def _launch(problem: Problem, cpu: Target, steps: int, threads: int, is_backward: bool) -> _Launch:
     way, module = schedule(problem, cpu, steps, threads, is_backward), backward if is_backward else forward
     form = Form(problem.cell, problem.dtype, problem.state_dtype, problem.proj_size > 0)
-    direct = 0
-    if not is_backward and (problem.batch <= DIRECT_ROWS or not way.packs):
-        # The number of steps picks one of these, and a new number must never have to compile.
-        direct = compiled(product.direct, cpu, dtypes=(torch.float32, problem.dtype))
+    # The number of steps decides whether weights are packed, and a new number must never have to compile.
+    unpacked = transposed = 0
+    if is_backward:
+        transposed = compiled(product.tiled, cpu, storage=product.TRANSPOSED)
+        if problem.dtype == torch.float32 and problem.input_size % LINE == 0:
+            unpacked = compiled(product.tiled, cpu, storage=product.PLAIN)
+    elif problem.batch <= DIRECT_ROWS or not way.packs:
+        unpacked = compiled(product.direct, cpu, dtypes=(torch.float32, problem.dtype))
         compiled(packing.kernel, cpu, dtype=problem.dtype, backward=False)
     widths = problem.input_size, problem.hidden_size, problem.state_sizes[0], problem.output_size, problem.pitch
     sizes = steps, problem.batch, *widths, way.group, way.chunk
     bounds = 0, *accumulate(len(range(share, problem.batch, way.shares)) for share in range(way.shares))
     room = scratch_size(module.layout(form, Sweep(*sizes)), way.crew)
-    kernels = compiled(module.kernel, cpu, form=form), compiled(product.tiled, cpu)
-    return _Launch(way, *kernels, direct, sizes, bounds, room)
+    kernels = compiled(module.kernel, cpu, form=form), compiled(product.tiled, cpu, storage=product.PACKED)
+    return _Launch(way, *kernels, unpacked, transposed, sizes, bounds, room)
 
 
 class CpuPlan(NamedTuple):
@@ -119,10 +124,10 @@ class CpuPlan(NamedTuple):
         if way.packs or packing.is_constant(layer.weights[0].hh):
             weights, memory = packing.pack(matrices, cpu, way.threads, way.readers)
             alive += memory
-            multiply, weight_layout = launch.tiled, (padded(problem.hidden_size), 4)
+            multiply, weight_layout = launch.packed, (padded(problem.hidden_size), 4)
         else:
             weights = [address(matrix) for matrix, _ in matrices]
-            multiply, weight_layout = launch.direct, (problem.hidden_size, problem.dtype.itemsize)
+            multiply, weight_layout = launch.unpacked, (problem.hidden_size, problem.dtype.itemsize)
         jobs = []
         for direction, _, sweep in self._sweeps(layer, launch, multiply, weights, alive):
             own, output = layer.weights[direction], address(layer.output, direction * sweep.h_size)
@@ -141,8 +146,7 @@ class CpuPlan(NamedTuple):
     def backward(self, layer: Layer, gradients: Gradients) -> None:
         problem, cpu, cell = self.problem, self.cpu, self.problem.cell
         launch = _launch(problem, cpu, layer.input.shape[0], pool.available(), True)
-        way = launch.way
-        plain_ih = not way.packs and problem.dtype == torch.float32 and problem.input_size % LINE == 0
+        way, plain_ih = launch.way, 0 if launch.way.packs else launch.unpacked
         matrices = self._matrices(layer, input=gradients.input is not None and not plain_ih)
         weights, alive = packing.pack(matrices, cpu, way.threads, way.readers, backward=True)
         if plain_ih:
@@ -154,11 +158,11 @@ class CpuPlan(NamedTuple):
         for input in inputs:
             _prepare(input, layer)
         jobs = []
-        for direction, share, sweep in self._sweeps(layer, launch, launch.tiled, weights, alive):
+        for direction, share, sweep in self._sweeps(layer, launch, launch.packed, weights, alive):
             flows = address(gradients.output, direction * sweep.h_size), address(inputs[direction])
             ends = _states(gradients.final, cell.states, direction), _states(gradients.initial, cell.states, direction)
-            own, vectors = totals[direction].of_share(share), layer.weights[direction].vectors
-            jobs.append(backward.Job(sweep, plain_ih, *flows, *own, *ends, tuple(map(address, vectors))))
+            own, vectors = totals[direction].of_share(share), tuple(map(address, layer.weights[direction].vectors))
+            jobs.append(backward.Job(sweep, launch.transposed, plain_ih, *flows, *own, *ends, vectors))
         pool.run(launch.kernel, jobs, way.threads, way.crew)
         for total in totals:
             total.deliver()

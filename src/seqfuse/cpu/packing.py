@@ -1,7 +1,7 @@
 """Weights as float32 strips, in the order in which `product.tiled` reads them.
 
-A weight is [gates, units, width]. For the forward pass it becomes [gates, strips of units, width, lanes], and for the
-backward pass, which multiplies by the transpose, [gates, strips of width, units, lanes]. What pads a last strip reaches
+A weight is [gates, units, width]. For the forward pass it becomes [gates, strips of units, width, LINE], and for the
+backward pass, which multiplies by the transpose, [gates, strips of width, units, LINE]. What pads a last strip reaches
 no result.
 """
 
@@ -19,7 +19,7 @@ from seqfuse.cpu.language import Value, at_most, compiled, current, either, loop
 from seqfuse.cpu.memory import Matrix, Pointer
 from seqfuse.cpu.target import LINE, Target
 
-_constants: dict[int, dict[tuple[int, int], Tensor]] = {}  # by the weight's id, and then by gates and lanes
+_constants: dict[int, dict[int, Tensor]] = {}  # by the weight's id, and then by its number of gates
 
 
 class Job(NamedTuple):
@@ -56,9 +56,10 @@ def kernel(arguments: Value, *, dtype: torch.dtype, backward: bool) -> None:
                     for whole in either(job.width - k >= lanes):
                         square = [(row + k).load(None if whole else job.width - k) for row in rows]
                         column, first = (k, unit) if backward else (unit, k)
+                        strip = packed.row(column & -LINE) + (column & (LINE - 1))
                         # Last to first, so that what overhangs the strip lands on its last row and is written over.
                         for index, row in reversed(list(enumerate(square if backward else _transposed(square)))):
-                            packed.row(column)[at_most(first + index, depth - 1) * lanes] = row
+                            strip[at_most(first + index, depth - 1) * LINE] = row
 
 
 def is_constant(weight: Tensor) -> bool:
@@ -78,7 +79,7 @@ def pack(
     for index, (weight, gates) in enumerate(weights):
         if weight is None:
             continue
-        if not backward and (kept := _constants.get(id(weight), {}).get((gates, cpu.lanes))) is not None:
+        if not backward and (kept := _constants.get(id(weight), {}).get(gates)) is not None:
             addresses[index] = kept.data_ptr()
             continue
         dtype, units, width = weight.dtype, weight.shape[0] // gates, weight.shape[1]
@@ -100,6 +101,6 @@ def pack_once(weight: Tensor, gates: int) -> None:
     cpu = target.host()
     if weight.numel() and not target.objection(cpu, weight.dtype):
         forms = _constants.setdefault(id(weight), {})
-        if (gates, cpu.lanes) not in forms:
-            (forms[gates, cpu.lanes],) = pack([(weight, gates)], cpu, 1, 1).memory
+        if gates not in forms:
+            (forms[gates],) = pack([(weight, gates)], cpu, 1, 1).memory
             weakref.finalize(weight, _constants.pop, id(weight), None)

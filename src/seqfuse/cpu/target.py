@@ -9,7 +9,6 @@ import torch
 from seqfuse.jit import llvm
 
 LINE = 16  # float32 numbers in a cache line: a whole number of vectors on every target
-TILE_ROWS = 6
 
 
 class Target(NamedTuple):
@@ -19,9 +18,14 @@ class Target(NamedTuple):
     cache: int = 1 << 19  # bytes of L2 for one core
 
     @property
-    def tile_vectors(self) -> int:
-        """A tile of a product keeps `TILE_ROWS` x this many sums in registers, beside a row of weights."""
-        return self.registers // 8
+    def tile_strips(self) -> int:
+        """The width of a product's tile, in cache lines."""
+        return max(self.registers * self.lanes // (8 * LINE), 1)
+
+    @property
+    def tile_rows(self) -> int:
+        """A tile's sums take three quarters of the registers, and its operands the rest."""
+        return 3 * self.registers * self.lanes // (4 * self.tile_strips * LINE)
 
     @property
     def is_x86(self) -> bool:
