@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqfuse.ops import eager, linear_blas
+from seqfuse.core import blas
+from seqfuse.ops import eager
 from seqfuse.ops.opaque import opaque
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -79,11 +80,17 @@ class Products:
         """`kind` is the dtype, whether TF32 is allowed, and the device."""
         self._sizes, self._bias, self._kind = (rows, columns, depth), bias, kind
         self._like_weight = eager.allocator((columns, depth), kind[0], kind[2])
+        self._x, self._weight = blas.Matrix(rows, depth, depth), blas.Matrix(columns, depth, depth)
+        self._grad = blas.Matrix(rows, columns, columns)
+
+    def _product(self, a: blas.Matrix, b: blas.Matrix, bias: bool = False) -> blas.Product:
+        dtype, tf32, device = self._kind
+        return blas.product(blas.Shape(a, b, b.columns, dtype, tf32, bias=bias), device)
 
     @functools.cached_property
     def forward(self) -> Any:
         """`(out, x, weight, bias)`"""
-        return linear_blas.product(*self._sizes, "NT", self._bias, *self._kind)
+        return self._product(self._x, self._weight.t(), self._bias)
 
     def quickest_forward(self) -> Any:
         """Like `forward`. On a tiny product ours is as fast as cuBLAS's, and launches in half the time."""
@@ -93,13 +100,11 @@ class Products:
 
     @functools.cached_property
     def _for_input(self) -> Any:
-        rows, columns, depth = self._sizes
-        return linear_blas.product(rows, depth, columns, "NN", False, *self._kind)
+        return self._product(self._grad, self._weight)
 
     @functools.cached_property
     def _for_weight(self) -> Any:
-        rows, columns, depth = self._sizes
-        return linear_blas.product(columns, depth, rows, "TN", False, *self._kind)
+        return self._product(self._grad.t(), self._x)
 
     @functools.cached_property
     def _for_bias(self) -> Any:
