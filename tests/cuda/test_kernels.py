@@ -5,14 +5,15 @@ from unittest import mock
 
 import pytest
 import torch
+from support.accuracy import error
 from support.cells import EVERY_OPERATION, PEEPHOLE, SLSTM
-from support.stacks import EVERYTHING, check_path, random_call
+from support.stacks import EVERYTHING, check_path, random_call, results
 
 import seqfuse
 from seqfuse.cells import GRU, LSTM, RNN_RELU, RNN_TANH
-from seqfuse.cuda import cost, planning
+from seqfuse.cuda import cost, planning, unrounded
 from seqfuse.ops import paths
-from seqfuse.ops.recurrence import recurrence
+from seqfuse.ops.recurrence import on_reference, recurrence
 
 PATHS = ("cluster", "wide")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -116,7 +117,7 @@ class TestRangeOfFloat32:
     def test_gradients(self, device, path, scale):
         check_path(path, *self.call(device), grad_scale=scale)
 
-    @pytest.mark.parametrize("scale", [1e-12, 1e6])
+    @pytest.mark.parametrize("scale", [1e-12, 50, 1e6])
     def test_states_against_weights(self, device, path, scale):
         stack, call = self.call(device)
         parameters = [p / scale if index % 4 == 1 else p for index, p in enumerate(call.parameters)]
@@ -124,19 +125,40 @@ class TestRangeOfFloat32:
         call = call._replace(input=call.input[:1], reset=call.reset[:1], lengths=call.lengths.clamp(max=1))
         check_path(path, stack, call._replace(parameters=parameters, initial=(call.initial[0] * scale,)))
 
-    @pytest.mark.parametrize("cell", [LSTM, GRU], ids=["lstm", "gru"])
-    def test_a_whole_state_of_a_million(self, device, path, cell):
-        """Rounding decides on which side some gates saturate. With operands that TF32 holds exactly, there is none."""
-
-        def shortened(tensor):
-            return tensor.bfloat16().float()
-
-        stack, call = random_call(cell, 1, 11, 9, 48, device=device, reverse=BOTH, **EVERYTHING)
-        initial = tuple(shortened(part * 1e6) for part in call.initial)
-        call = call._replace(parameters=list(map(shortened, call.parameters)), initial=initial)
-        check_path(path, stack, call._replace(recurrent_mask=call.recurrent_mask.ceil()), training=False)
-
     @pytest.mark.parametrize("scale", [1e-12, 1e12])
     def test_unbounded_h(self, device, path, scale):
         stack, call = random_call(RNN_RELU, 6, 5, 4, 20, device=device, bias=False)
         check_path(path, stack, call._replace(input=call.input * scale), training=False)
+
+
+class TestVeryLargeStates:
+    """Rounded operands would make some of their gates saturate on the wrong side."""
+
+    def check(self, path, stack, call, large):
+        """The sequences that are `large` get float32's accuracy, and the others the very bits that they had."""
+        with seqfuse.use_path(path):
+            before = results(recurrence, stack, call)
+        call.initial[0][-len(stack.reverse) :, large] *= 1e3
+        truth = results(on_reference, stack, call, dtype=torch.float64)
+        ours = check_path(path, stack, call)
+        for name in ("output", "final 0"):
+            for sequence in large.nonzero():
+                assert error(ours[name][:, sequence], truth[name][:, sequence]) < 1e-4
+            assert torch.equal(ours[name][:, ~large], before[name][:, ~large])
+
+    @pytest.mark.parametrize(
+        ("path", "cell"), [("cluster", LSTM), ("wide", GRU), ("cluster", PEEPHOLE)], ids=["lstm", "gru", "peephole"]
+    )
+    def test_both_directions(self, device, path, cell):
+        stack, call = random_call(cell, 5, 11, 9, 37, device=device, reverse=BOTH, **EVERYTHING)
+        self.check(path, stack, call, torch.arange(11) % 3 > 0)
+
+    def test_the_top_of_a_wavefront(self, device):
+        stack, call = random_call(LSTM, 5, 7, 5, 27, device=device, layers=3, dropout=True, **EVERYTHING)
+        with preferring(layers=3):
+            self.check("wide", stack, call, torch.arange(7) % 3 == 0)
+
+    def test_more_sequences_than_warps(self, device):
+        with mock.patch.object(unrounded, "_MOST_BLOCKS", 2), preferring():
+            stack, call = random_call(RNN_TANH, 2, 70, 3, 12, device=device, bias=False, initial=True)
+            self.check("cluster", stack, call, torch.arange(70) % 5 == 4)

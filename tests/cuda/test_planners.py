@@ -104,6 +104,7 @@ def test_users_cells_compile_with_every_option(planner, cell):
     assert_compiles(forward.tiling, gpus.H100)
     assert_compiles(backward.tiling, gpus.H100)
     assert nvrtc.compile(source.totals(backward.tiling.work), (9, 0)).cubin
+    assert nvrtc.compile(source.unrounded(forward.tiling.work), (9, 0)).cubin
 
 
 @settings(max_examples=60)

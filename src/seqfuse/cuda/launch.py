@@ -1,8 +1,7 @@
 """Running a layer, or a wavefront of layers, on the kernels that a planner chose."""
 
 import functools
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,44 +9,22 @@ from torch import Tensor
 
 from seqfuse.core import products
 from seqfuse.core.contract import Gradients, Layer, Problem, ceil_div
-from seqfuse.cuda import source
+from seqfuse.cuda import kernel, source
+from seqfuse.cuda.kernel import at, float_bits
 from seqfuse.cuda.tiling import Schedule, Tiling
-from seqfuse.jit.nvrtc import Source
-
-Kernel = Callable[[tuple[int, int, int], Sequence[int]], None]
-
-
-@functools.cache
-def load(text: Source, device: torch.device, threads: int, shared: int, cooperative: bool) -> Kernel:
-    from seqfuse.jit import driver
-
-    return driver.Kernel(text, device.index, threads, shared, cooperative)
-
-
-def _at(tensor: Tensor | None, index: int = 0) -> int:
-    """The address of `tensor[index]`, or 0 for a tensor that is not there."""
-    if tensor is None:
-        return 0
-    return tensor.data_ptr() + index * tensor.stride(0) * tensor.itemsize if index else tensor.data_ptr()
-
-
-def _float_bits(value: float) -> int:
-    return int.from_bytes(struct.pack("<f", value), "little")
-
-
-def _aligned(matrix: Tensor) -> Tensor:
-    """Weights are read 16 bytes at a time, so those that share one buffer with others may need a copy."""
-    return matrix.clone() if matrix.data_ptr() % 16 else matrix
+from seqfuse.cuda.unrounded import Unrounded
 
 
 class _Kernels:
     """Those of one tiling on one device."""
 
     def __init__(self, tiling: Tiling, device: torch.device) -> None:
-        self.prepare = load(source.prepare(tiling), device, tiling.prepare_threads, 128, False)
-        self.loop = load(source.recurrence(tiling), device, tiling.threads, tiling.shared_bytes, not tiling.clustered)
+        self.prepare = kernel.load(source.prepare(tiling), device, tiling.prepare_threads, 128, False)
+        self.loop = kernel.load(
+            source.recurrence(tiling), device, tiling.threads, tiling.shared_bytes, not tiling.clustered
+        )
         if tiling.work.backward:
-            self.totals = load(
+            self.totals = kernel.load(
                 source.totals(tiling.work), device, source.TOTALS_THREADS, 4 * source.TOTALS_THREADS, False
             )
 
@@ -85,10 +62,10 @@ class Pass:
     ) -> list[int]:
         """`Sweep` in kernels/arguments.cuh. `buffers` are its gates, output, gate_gradients and totals."""
         weights, absent = layer.weights[direction], [None] * self.problem.cell.states
-        fields = [_at(weights.bias_ih), _at(weights.bias_hh), *buffers, _at(layer.recurrent_mask, direction)]
-        fields += (_at(layer.dropout and layer.dropout.keep), self.problem.reverse[direction])
-        fields += [_at(part, direction) for part in (*(first or absent), *(last or absent))]
-        return fields + ([_at(vector) for vector in weights.vectors] or [0])
+        fields = [at(weights.bias_ih), at(weights.bias_hh), *buffers, at(layer.recurrent_mask, direction)]
+        fields += (at(layer.dropout and layer.dropout.keep), self.problem.reverse[direction])
+        fields += [at(part, direction) for part in (*(first or absent), *(last or absent))]
+        return fields + ([at(vector) for vector in weights.vectors] or [0])
 
     def run(
         self,
@@ -102,19 +79,19 @@ class Pass:
         steps, device, at_once = bottom.input.shape[0], bottom.input.device, self.schedule.at_once
         kernels = self.kernels(device)
         workspace = torch.empty(self._fragment_bytes + self._channel_bytes, dtype=torch.uint8, device=device)
-        fragments, channels = _at(workspace), _at(workspace) + self._fragment_bytes
-        keep_scale = _float_bits(bottom.dropout.scale) if bottom.dropout else 0
+        fragments, channels = at(workspace), at(workspace) + self._fragment_bytes
+        keep_scale = float_bits(bottom.dropout.scale) if bottom.dropout else 0
         for start in range(0, len(sweeps), at_once):
-            matrices = [_aligned(matrix) for matrix in (*own[start : start + at_once], *between)]
-            addresses = [*map(_at, matrices)] + [0] * (2 * self._room - len(matrices))
+            matrices = [products.padded(matrix) for matrix in (*own[start : start + at_once], *between)]
+            addresses = [*map(at, matrices)] + [0] * (2 * self._room - len(matrices))
             kernels.prepare(self._prepare_grid, [fragments, channels, self._channel_bytes // 16, *addresses])
             fields = [
                 steps,
                 *self._sizes,
                 gradient_rows,
                 keep_scale,
-                _at(bottom.lengths),
-                _at(bottom.reset),
+                at(bottom.lengths),
+                at(bottom.reset),
                 channels,
                 fragments,
             ]
@@ -130,6 +107,7 @@ class Launcher(NamedTuple):
     forward_pass: Pass
     backward_pass: Pass | None
     cost: float
+    unrounded: Unrounded | None = None
 
     def forward(self, layers: Sequence[Layer]) -> None:
         problem, bottom = self.problem, layers[0]
@@ -138,10 +116,10 @@ class Launcher(NamedTuple):
         input_gates, sweeps = products.input_gates(problem, bottom), []
         for layer in layers:
             gates = input_gates if layer is bottom else layer.tape
-            output = _at(layer.output) if problem.training or layer is layers[-1] else 0
+            output = at(layer.output) if problem.training or layer is layers[-1] else 0
             for direction in range(problem.directions):
                 buffers = (
-                    _at(gates, direction),
+                    at(gates, direction),
                     output + direction * problem.hidden_size * problem.dtype.itemsize,
                     0,
                     0,
@@ -149,6 +127,8 @@ class Launcher(NamedTuple):
                 sweeps.append(self.forward_pass.sweep(layer, direction, buffers, layer.initial, layer.final))
         own = [weights.hh for layer in layers for weights in layer.weights]
         self.forward_pass.run(bottom, sweeps, own, [layer.weights[0].ih for layer in layers[1:]])
+        if self.unrounded and bottom.initial:
+            self.unrounded(layers)
 
     def backward(self, layers: Sequence[Layer], gradients: Sequence[Gradients]) -> None:
         problem, backward_pass, bottom = self.problem, self.backward_pass, layers[0]
@@ -160,7 +140,7 @@ class Launcher(NamedTuple):
             upstream = products.padded(upstream.view(-1, problem.hidden_size), problem.pitch)
         gate_gradients = [products.slot_gradients(problem, layer, gradients[0].last_use) for layer in layers]
         wanted = [
-            [_at(tensor) for tensor in (weights.bias_ih, weights.bias_hh, *(weights.vectors or [None]))]
+            [at(tensor) for tensor in (weights.bias_ih, weights.bias_hh, *(weights.vectors or [None]))]
             for own in gradients
             for weights in own.weights
         ]
@@ -171,8 +151,8 @@ class Launcher(NamedTuple):
         sweeps: list[list[int]] = []
         for layer, own, of_gates in zip(layers, gradients, gate_gradients):
             for direction in range(problem.directions):
-                output = _at(upstream, direction) if layer is layers[0] else 0
-                buffers = (_at(layer.tape, direction), output, _at(of_gates, direction), _at(totals, len(sweeps)))
+                output = at(upstream, direction) if layer is layers[0] else 0
+                buffers = (at(layer.tape, direction), output, at(of_gates, direction), at(totals, len(sweeps)))
                 sweeps.append(backward_pass.sweep(layer, direction, buffers, own.final, own.initial))
         matrices = [weights.hh for layer in layers for weights in layer.weights]
         between = [layer.weights[0].ih for layer in layers[:-1]]
@@ -182,7 +162,7 @@ class Launcher(NamedTuple):
             room = source.sweeps(schedule.tiling.work)
             addresses = [address for index in range(room) for address in wanted[index % len(wanted)]]
             grid = (ceil_div(problem.hidden_size, 32), shape[2], len(wanted))
-            backward_pass.kernels(device).totals(grid, [rows, _at(totals), *addresses])
+            backward_pass.kernels(device).totals(grid, [rows, at(totals), *addresses])
         for index, (layer, own) in enumerate(zip(layers[::-1], gradients[::-1])):
             products.finish_backward(problem.layer(index), layer, own, gate_gradients.pop())
 

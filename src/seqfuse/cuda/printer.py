@@ -94,9 +94,9 @@ def _backward(program: Program, forms: Mapping[str, str]) -> Iterator[str]:
     yield "}};"
 
 
-def header(cell: Equations, backward: bool) -> str:
+def header(cell: Equations, backward: bool, careful: bool = False) -> str:
     """The text of cell.cuh."""
-    forms = _CAREFUL_FORMS if any(node.op in _MAGNIFYING for node in cell.forward.nodes) else _FORMS
+    forms = _CAREFUL_FORMS if careful or any(node.op in _MAGNIFYING for node in cell.forward.nodes) else _FORMS
     initial = "".join(f"k == {k} ? {_literal(value)} : " for k, value in enumerate(cell.initial))
     lines = ['#include "numbers.cuh"', f"INLINE float initial(int k) {{ return {initial}0.0f; }}"]
     if backward:

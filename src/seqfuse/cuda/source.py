@@ -10,7 +10,7 @@ from seqfuse.cuda import printer
 from seqfuse.cuda.tiling import Tiling, Work
 from seqfuse.jit.nvrtc import Source
 
-TOTALS_THREADS = 1024
+TOTALS_THREADS, UNROUNDED_THREADS = 1024, 512
 # The attributes that a kernel sees as constants, in capitals.
 _OF_WORK = "backward tape resets masked dropout layers"
 _OF_TILING = """clustered units blocks row_warps depth_warps teams tiles slices early gang held ahead lead
@@ -39,6 +39,7 @@ def _config(work: Work, constants: Mapping[str, int]) -> list[str]:
         "VECTORS": cell.vectors,
     }
     slots = "".join(f"gate == {gate} ? {cell.hidden_slot(gate)} : " for gate in cell.split)
+    sizes |= {name.upper(): getattr(work, name) for name in _OF_WORK.split()}
     return [
         "#pragma once",
         '#include "types.cuh"',
@@ -58,8 +59,7 @@ def _source(name: str, generated: Mapping[str, str]) -> Source:
 
 def _tiling_config(tiling: Tiling) -> str:
     work = tiling.work
-    constants = {name.upper(): getattr(work, name) for name in _OF_WORK.split()}
-    constants |= {name.upper(): getattr(tiling, name) for name in _OF_TILING.split()}
+    constants = {name.upper(): getattr(tiling, name) for name in _OF_TILING.split()}
     constants |= {f"{role.upper()}_REGISTERS": count for role, count in tiling.registers._asdict().items()}
     config = [
         *_config(work, constants),
@@ -83,3 +83,11 @@ def recurrence(tiling: Tiling) -> Source:
 
 def totals(work: Work) -> Source:
     return _source("totals", {"config.cuh": "\n".join(_config(work, {"THREADS": TOTALS_THREADS}))})
+
+
+def unrounded(work: Work) -> Source:
+    generated = {
+        "config.cuh": "\n".join(_config(work, {"THREADS": UNROUNDED_THREADS})),
+        "cell.cuh": printer.header(work.cell, backward=False, careful=True),
+    }
+    return _source("unrounded", generated)

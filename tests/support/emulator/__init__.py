@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from seqfuse.cuda import launch
+from seqfuse.cuda import kernel
 from seqfuse.jit import cache
 
 HEADERS = {name: (Path(__file__).parent / name).read_text() for name in ("ptx.cuh", "threads.h")}
@@ -42,16 +42,16 @@ def _load(source, device, threads, shared, cooperative):
         file.flush()
         library = ctypes.CDLL(file.name)
 
-    def kernel(grid, fields):
+    def launch(grid, fields):
         struct = (ctypes.c_int64 * len(fields))(*array("q", fields))
         status = library.launch(struct, ctypes.c_uint64(ctypes.sizeof(struct)), *grid, threads, shared)
         assert status == 0, {1: "the kernel deadlocked", 2: "the arguments have the wrong size"}[status]
 
-    return kernel
+    return launch
 
 
 @contextmanager
 def emulating():
     """Kernels that are launched in here run on CPU tensors."""
-    with mock.patch.object(launch, "load", _load):
+    with mock.patch.object(kernel, "load", _load):
         yield

@@ -22,7 +22,7 @@ inline float __uint_as_float(u32 x) { return bits_as<float>(x); }
 inline u32 __float_as_uint(float x) { return bits_as<u32>(x); }
 
 inline void __syncwarp() { exchange({}); }
-inline void __syncthreads() { meet(self->block->barriers[0], block_threads); }
+inline void __syncthreads() { meet(self->block->barriers[0], block_threads), ++events; }
 
 template <class T>
 T __shfl_sync(u32, T x, int lane, int width = 32) {
@@ -32,6 +32,12 @@ T __shfl_sync(u32, T x, int lane, int width = 32) {
 template <class T>
 T __shfl_xor_sync(u32 mask, T x, int bits) {
   return __shfl_sync(mask, x, threadIdx.x % 32 ^ bits);
+}
+
+inline double __shfl_xor_sync(u32 mask, double x, int bits) {
+  auto halves = bits_as<std::array<u32, 2>>(x);
+  for (u32& half : halves) half = __shfl_xor_sync(mask, half, bits);
+  return bits_as<double>(halves);
 }
 
 inline u32 __reduce_max_sync(u32, u32 x) {
