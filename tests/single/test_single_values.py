@@ -128,7 +128,7 @@ def test_real_sizes(kind, size, batch):
 @pytest.mark.gpu
 def test_a_small_cell_is_one_launch():
     ours, x = seqfuse.nn.LSTMCell(128, 128, device="cuda"), torch.randn(1, 128, device="cuda")
-    with torch.no_grad(), mock.patch("seqfuse.triton.driver.Loaded.__call__") as launch:
+    with torch.no_grad(), mock.patch("seqfuse.jit.launcher.Launcher.__call__") as launch:
         with mock.patch("seqfuse.core.blas.matmul") as product:
             ours(x, (x, x))
         assert (launch.call_count, product.call_count) == (1, 0)

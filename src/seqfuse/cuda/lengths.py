@@ -1,6 +1,7 @@
 """`lengths=` in one launch. A short call has no room for torch's two operators, or for a copy through pinned memory."""
 
 import functools
+from collections.abc import Callable
 from importlib.resources import files
 
 import torch
@@ -26,20 +27,25 @@ def _kernel(dtype: torch.dtype, capacity: int, device: int) -> Kernel:
     return Kernel(source(dtype, capacity), device, _THREADS)
 
 
-def from_device(lengths: Tensor, steps: int) -> Tensor:
-    """Converted to int32, and checked by a device-side assertion. `lengths` is not empty, and in one of `TYPES`."""
-    (batch,), (stride,) = lengths.shape, lengths.stride()
-    out = lengths.new_empty(batch, dtype=torch.int32)
-    fields = (out.data_ptr(), batch, steps, lengths.data_ptr(), stride, 0)
-    _kernel(lengths.dtype, 1, lengths.get_device())((ceil_div(batch, _THREADS), 1, 1), fields)
-    return out
+class Writer:
+    """Writes int32 lengths for one batch size, which is not 0, on one device."""
 
+    def __init__(self, batch: int, device: int, allocate: Callable[[], Tensor]) -> None:
+        self._batch, self._device, self._allocate = batch, device, allocate
+        self._grid = (ceil_div(batch, _THREADS), 1, 1)
+        self._capacity = next((size for size in CAPACITIES if size >= batch), 0)
+        self._unused = [0] * (self._capacity - batch)
 
-def from_host(lengths: list[int], steps: int, device: torch.device) -> Tensor:
-    """The values travel as the launch's arguments, so a CUDA graph keeps them. There are 1 to `CAPACITIES[-1]`."""
-    batch = len(lengths)
-    capacity = next(size for size in CAPACITIES if size >= batch)
-    out = torch.empty(batch, dtype=torch.int32, device=device)
-    fields = [out.data_ptr(), batch, steps, 0, 0, *lengths] + [0] * (capacity - batch)
-    _kernel(torch.int64, capacity, device.index)((ceil_div(batch, _THREADS), 1, 1), fields)
-    return out
+    def from_device(self, lengths: Tensor, steps: int) -> Tensor:
+        """A device-side assertion checks them. Their dtype is one of `TYPES`."""
+        out = self._allocate()
+        fields = (out.data_ptr(), self._batch, steps, lengths.data_ptr(), *lengths.stride(), 0)
+        _kernel(lengths.dtype, 1, self._device)(self._grid, fields)
+        return out
+
+    def from_host(self, lengths: list[int], steps: int) -> Tensor:
+        """At most `CAPACITIES[-1]`. They travel as the launch's arguments, so a CUDA graph keeps them."""
+        out = self._allocate()
+        fields = [out.data_ptr(), self._batch, steps, 0, 0, *lengths, *self._unused]
+        _kernel(torch.int64, self._capacity, self._device)(self._grid, fields)
+        return out

@@ -99,7 +99,7 @@ def lengths(lengths: Lengths, input: Tensor) -> Tensor:
     steps, batch, _ = input.shape
     is_list = isinstance(lengths, list) and not torch.compiler.is_compiling()
     if is_list and len(lengths) == batch and set(map(type, lengths)) == {int}:  # needs no tensor to check it
-        values = list(lengths)
+        values: Any = lengths
     else:
         tensor = _lengths_tensor(lengths, batch, input)
         if not ((tensor.is_cpu or input.is_cpu) and transfer.is_readable(tensor)):

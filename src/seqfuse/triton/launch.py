@@ -116,7 +116,7 @@ class Launch:
             device = next(tensor for tensor in tensors if isinstance(tensor, Tensor)).get_device()
             binary = self._compile(kinds + held_kinds, _capability(device))
             changing, overlap = len(_words(leaves, binary)[0]), self._keywords.get("launch_pdl", False)
-            loaded = driver.Loaded(binary, device, self._grid, _words(everything, binary)[0], changing, overlap)
+            loaded = driver.load(binary, device, self._grid, _words(everything, binary)[0], changing, overlap)
             self._loaded[kinds] = loaded, binary
         loaded, binary = self._loaded[kinds]
         words, zero_bits = _words(leaves, binary)
