@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 Value = TypeVar("Value")
@@ -90,11 +91,11 @@ class Equations:
     late: int = 0
     operand: Program | None = None
 
-    @property
+    @cached_property
     def states(self) -> int:
         return len(self.initial)
 
-    @property
+    @cached_property
     def slots(self) -> int:
         return self.gates + len(self.split)
 

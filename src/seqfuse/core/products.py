@@ -12,12 +12,23 @@ from torch import Tensor
 from seqfuse.core.blas import Matrix, Product, Shape, product
 from seqfuse.core.contract import Gradients, Layer, Problem, round_up
 
+# Multiply-adds up to which an input product gains nothing from TF32. cuDNN does not always round these either.
+_TOO_SMALL_TO_ROUND = 2**23
+
+# A product, and where its result and its gates' gradients start.
+Run = tuple[Product, int, int]
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """`tensor`, starting on 16 bytes. One that shares its buffer with others may not."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
 
 def padded(tensor: Tensor, *sizes: int) -> Tensor:
-    """`tensor`, starting on 16 bytes, with zeros added until its last axes have these sizes."""
-    present = tensor.shape[tensor.dim() - len(sizes) :]
+    """`tensor`, aligned, with zeros added until its last axes have these sizes."""
+    present = tensor.shape[-len(sizes) :]
     if present == sizes:
-        return tensor.clone() if tensor.data_ptr() % 16 else tensor
+        return aligned(tensor)
     margins = [n for size, now in zip(sizes[::-1], present[::-1]) for n in (0, size - now)]
     return torch.constant_pad_nd(tensor, margins)
 
@@ -26,33 +37,51 @@ class _Products:
     """Those of one problem and number of steps. Short calls wait for the host, so each is worked out only once."""
 
     def __init__(self, problem: Problem, steps: int, device: int) -> None:
-        self.problem, self.rows, self.device = problem, steps * problem.batch, device
+        self.problem, self.rows, self.device, self.pitch = problem, steps * problem.batch, device, problem.pitch
         self.input_width, self.h_width = round_up(problem.input_size, 8), round_up(problem.state_sizes[0], 8)
-        self.gate_width = problem.cell.gates * problem.pitch
+        self.gate_width = problem.cell.gates * self.pitch
+        self.h_on_tape, self.tape_leading = problem.cell.slots * self.pitch, problem.tape_shape(1)[3] * self.pitch
         self.is_ragged = problem.hidden_size % 8 > 0 or problem.input_size % 8 > 0
         self._input = Matrix(self.rows, self.input_width, self.input_width)
         self._weights = Matrix(self.gate_width, self.input_width, self.input_width)
         self.of_gates = functools.cache(self._of_gates)
         self.of_input = functools.cache(self._of_input)
-        self.of_weights = functools.cache(self._of_weights)
+        self.of_weight_ih = functools.cache(self._of_weight_ih)
+        self.of_weight_hh = functools.cache(self._of_weight_hh)
 
-    def _product(self, a: Matrix, b: Matrix, out_leading: int, accumulate: bool = False) -> Product:
-        return product(Shape(a, b, out_leading, self.problem.dtype, self.problem.tf32, accumulate), self.device)
+    def _product(
+        self, a: Matrix, b: Matrix, out_leading: int, accumulate: bool = False, rounds: bool = True
+    ) -> Product:
+        tf32 = self.problem.tf32 and rounds
+        return product(Shape(a, b, out_leading, self.problem.dtype, tf32, accumulate), self.device)
 
     def _of_gates(self, leading: int) -> Product:
-        return self._product(self._input, self._weights.t(), leading)
+        rounds = self.rows * self.input_width * self.gate_width > _TOO_SMALL_TO_ROUND
+        return self._product(self._input, self._weights.t(), leading, rounds=rounds)
 
     def _of_input(self, leading: int, accumulate: bool) -> Product:
         return self._product(Matrix(self.rows, self.gate_width, leading), self._weights, self.input_width, accumulate)
 
-    def _of_weights(self, gates: int, leading: int, width: int, operand_leading: int) -> Product:
-        grads = Matrix(self.rows, gates * self.problem.pitch, leading)
-        return self._product(grads.t(), Matrix(self.rows, width, operand_leading), width)
+    def _run(self, gate: int, row: int, gates: int, leading: int, operand: Matrix) -> Run:
+        """For some neighbouring gates, whose gradients start in this row."""
+        grads, width = Matrix(self.rows, gates * self.pitch, leading), operand.columns
+        return self._product(grads.t(), operand, width), gate * self.pitch * width, row * self.pitch
+
+    def _of_weight_ih(self, leading: int) -> list[Run]:
+        return [self._run(0, 0, self.problem.cell.gates, leading, self._input)]
+
+    def _of_weight_hh(self, rows: int, leading: int, h_leading: int) -> list[Run]:
+        """The gradients are in so many `rows`: those of `gate_gradients`, or the slots."""
+        cell, h = self.problem.cell, Matrix(self.rows, self.h_width, h_leading)
+        if rows > cell.slots:
+            return [self._run(0, cell.gates, cell.gates, leading, h)]
+        runs = (list(run) for _, run in itertools.groupby(range(cell.gates), lambda g: cell.hidden_slot(g) - g))
+        return [self._run(run[0], cell.hidden_slot(run[0]), len(run), leading, h) for run in runs]
 
     def input_weights(self, weight: Tensor) -> Tensor:
         if not self.is_ragged:
-            return padded(weight)
-        return padded(weight.view(self.problem.cell.gates, -1, weight.shape[1]), self.problem.pitch, self.input_width)
+            return aligned(weight)
+        return padded(weight.view(self.problem.cell.gates, -1, weight.shape[1]), self.pitch, self.input_width)
 
 
 _products = functools.lru_cache(1024)(_Products)
@@ -62,12 +91,12 @@ def input_gates(problem: Problem, layer: Layer) -> Tensor:
     """[D, T, B, slots, pitch], whose first slots hold `weight_ih @ x` without a bias. In training it is the tape."""
     input, buffer = layer.input, layer.tape
     products = _products(problem, steps := input.shape[0], input.get_device())
+    leading = products.gate_width if buffer is None else products.tape_leading
     if buffer is None:
-        buffer = input.new_empty((problem.directions, steps, problem.batch, problem.cell.gates, problem.pitch))
-    input, leading = padded(input, products.input_width), buffer.shape[3] * problem.pitch
+        buffer = input.new_empty((len(layer.weights), steps, problem.batch, problem.cell.gates, products.pitch))
+    input, multiply = padded(input, products.input_width), products.of_gates(leading)
     for direction, weights in enumerate(layer.weights):
-        offsets = (direction * products.rows * leading, 0, 0)
-        products.of_gates(leading)(buffer, input, products.input_weights(weights.ih), None, offsets)
+        multiply(buffer, input, products.input_weights(weights.ih), None, (direction * products.rows * leading, 0, 0))
     return buffer
 
 
@@ -83,38 +112,24 @@ def gate_gradients(problem: Problem, steps: int, device: torch.device) -> Tensor
 
 def slot_gradients(problem: Problem, layer: Layer, last_use: bool) -> Tensor:
     """Room for [D, T, B, slots, pitch], to be filled likewise: the tape's own slots if they can be spared."""
-    assert layer.tape is not None
-    shape = (*layer.tape.shape[:3], problem.cell.slots, problem.pitch)
-    return layer.tape.as_strided(shape, layer.tape.stride()) if last_use else layer.tape.new_empty(shape)
-
-
-@functools.lru_cache(256)
-def _hidden_runs(problem: Problem, rows: int) -> list[tuple[int, int, int]]:
-    """(first gate, its row, gates) for each run of gates whose gradients of `wh` are neighbours among so many rows."""
-    cell = problem.cell
-    if rows > cell.slots:
-        return [(0, cell.gates, cell.gates)]
-    runs = (list(run) for _, run in itertools.groupby(range(cell.gates), lambda gate: cell.hidden_slot(gate) - gate))
-    return [(run[0], cell.hidden_slot(run[0]), len(run)) for run in runs]
+    tape = layer.tape
+    assert tape is not None
+    directions, steps, batch, _, pitch = tape.shape
+    shape = (directions, steps, batch, problem.cell.slots, pitch)
+    return tape.as_strided(shape, tape.stride()) if last_use else tape.new_empty(shape)
 
 
 def _weight_gradient(
-    products: _Products,
-    out: Tensor,
-    runs: list[tuple[int, int, int]],
-    grads: tuple[Tensor, int, int],
-    operand: tuple[Tensor, int, int],
+    products: _Products, out: Tensor, runs: list[Run], grads: Tensor, start: int, operand: Tensor, operand_start: int
 ) -> None:
-    """`grads` and `operand` are each a tensor, where its matrix starts, and its leading dimension."""
-    problem, columns = products.problem, out.shape[1]
-    gates, pitch, width = problem.cell.gates, problem.pitch, round_up(columns, 8)
-    fits = width == columns and pitch == problem.hidden_size
-    roomy = out if fits else out.new_empty((gates, pitch, width))
-    for gate, row, count in runs:
-        offsets = (gate * pitch * width, grads[1] + row * pitch, operand[1])
-        products.of_weights(count, grads[2], width, operand[2])(roomy, grads[0], operand[0], None, offsets)
-    if not fits:
-        out.view(gates, -1, columns).copy_(roomy.as_strided((gates, problem.hidden_size, columns), roomy.stride()))
+    roomy, (gate_rows, columns) = out, out.shape
+    if columns % 8 or gate_rows != products.gate_width:
+        roomy = out.new_empty((products.problem.cell.gates, products.pitch, round_up(columns, 8)))
+    for multiply, in_out, in_grads in runs:
+        multiply(roomy, grads, operand, None, (in_out, start + in_grads, operand_start))
+    if roomy is not out:
+        shape = (len(roomy), products.problem.hidden_size, columns)
+        out.view(shape).copy_(roomy.as_strided(shape, roomy.stride()))
 
 
 def _input_gradient(products: _Products, layer: Layer, out: Tensor, gate_grads: Tensor, leading: int) -> None:
@@ -132,25 +147,27 @@ def finish_backward(problem: Problem, layer: Layer, gradients: Gradients, gate_g
 
     The h on the tape must be finite past a sequence's end. Past its size it may be anything.
     """
-    input, tape, cell, pitch = layer.input, layer.tape, problem.cell, problem.pitch
+    input, tape, mask = layer.input, layer.tape, layer.recurrent_mask
     assert tape is not None
     products, leading = _products(problem, input.shape[0], input.get_device()), gate_grads.stride(2)
     if gradients.input is not None:
         _input_gradient(products, layer, gradients.input, gate_grads, leading)
-    if any(wanted.ih is not None for wanted in gradients.weights):
+    if gradients.weights[0].ih is not None or gradients.weights[-1].ih is not None:
         if layer.lengths is not None:
             # A zero gradient would not cancel a NaN in the padding. One before the end has reached the gradient itself.
             input = input.nan_to_num(0.0, 0.0, 0.0)
         input = padded(input, products.input_width)
     for direction, wanted in enumerate(gradients.weights):
-        grads = (gate_grads, direction * products.rows * leading, leading)
+        first_row = direction * products.rows
         if wanted.ih is not None:
-            _weight_gradient(products, wanted.ih, [(0, 0, cell.gates)], grads, (input, 0, products.input_width))
+            runs = products.of_weight_ih(leading)
+            _weight_gradient(products, wanted.ih, runs, gate_grads, first_row * leading, input, 0)
         if wanted.hh is not None:
-            tape_leading = (cell.slots + cell.states) * pitch
-            h = (tape, direction * products.rows * tape_leading + cell.slots * pitch, tape_leading)
-            if layer.recurrent_mask is not None:
-                mask = padded(layer.recurrent_mask[direction], products.h_width)
-                masked = tape[direction, :, :, cell.slots, : products.h_width] * mask
-                h = (masked.to(tape.dtype).contiguous(), 0, products.h_width)
-            _weight_gradient(products, wanted.hh, _hidden_runs(problem, gate_grads.shape[3]), grads, h)
+            h, h_leading = tape, products.tape_leading
+            h_start = first_row * h_leading + products.h_on_tape
+            if mask is not None:
+                h_start, h_leading = 0, products.h_width
+                h = tape[direction, :, :, problem.cell.slots, :h_leading] * padded(mask[direction], h_leading)
+                h = h.to(tape.dtype).contiguous()
+            runs = products.of_weight_hh(gate_grads.shape[3], leading, h_leading)
+            _weight_gradient(products, wanted.hh, runs, gate_grads, first_row * leading, h, h_start)

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from seqfuse.core import products
 from seqfuse.core.contract import Gradients, Layer, Problem, ceil_div
-from seqfuse.cuda import kernel, source
+from seqfuse.cuda import kernel, source, unrounded
 from seqfuse.cuda.kernel import at, float_bits
 from seqfuse.cuda.tiling import Schedule, Tiling
-from seqfuse.cuda.unrounded import Unrounded
 
 
 class _Kernels:
@@ -38,6 +37,7 @@ class Pass:
         self.kernels = functools.cache(functools.partial(_Kernels, tiling))
         self._room = source.sweeps(tiling.work)
         self._products = schedule.at_once + problem.layers - 1
+        self._no_state, self._rest = (0,) * problem.cell.states, (0,) * (2 * self._room - self._products)
         self._loop_grid = (tiling.blocks, schedule.groups, self._products)
         self._prepare_grid = (tiling.blocks, tiling.row_warps * tiling.depth_warps, self._products)
         self._fragment_bytes = self._products * tiling.blocks * tiling.fragment_bytes
@@ -61,11 +61,13 @@ class Pass:
         last: Sequence[Tensor] | None,
     ) -> list[int]:
         """`Sweep` in kernels/arguments.cuh. `buffers` are its gates, output, gate_gradients and totals."""
-        weights, absent = layer.weights[direction], [None] * self.problem.cell.states
-        fields = [at(weights.bias_ih), at(weights.bias_hh), *buffers, at(layer.recurrent_mask, direction)]
-        fields += (at(layer.dropout and layer.dropout.keep), self.problem.reverse[direction])
-        fields += [at(part, direction) for part in (*(first or absent), *(last or absent))]
-        return fields + ([at(vector) for vector in weights.vectors] or [0])
+        _, _, bias_ih, bias_hh, _, vectors = layer.weights[direction]
+        mask, keep = at(layer.recurrent_mask, direction), at(layer.dropout.keep) if layer.dropout else 0
+        fields = [at(bias_ih), at(bias_hh), *buffers, mask, keep, self.problem.reverse[direction]]
+        for state in first, last:
+            fields += [at(part, direction) for part in state] if state else self._no_state
+        fields += map(at, vectors) if vectors else (0,)
+        return fields
 
     def run(
         self,
@@ -76,95 +78,106 @@ class Pass:
         gradient_rows: int = 0,
     ) -> None:
         """`own` is each sweep's `weight_hh`, and `between` the `weight_ih` between each two of a wavefront."""
-        steps, device, at_once = bottom.input.shape[0], bottom.input.device, self.schedule.at_once
-        kernels = self.kernels(device)
-        workspace = torch.empty(self._fragment_bytes + self._channel_bytes, dtype=torch.uint8, device=device)
-        fragments, channels = at(workspace), at(workspace) + self._fragment_bytes
+        input, at_once = bottom.input, self.schedule.at_once
+        kernels = self.kernels(input.device)
+        workspace = input.new_empty(self._fragment_bytes + self._channel_bytes, dtype=torch.uint8)
+        fragments = workspace.data_ptr()
+        channels = fragments + self._fragment_bytes
         keep_scale = float_bits(bottom.dropout.scale) if bottom.dropout else 0
+        options = (gradient_rows, keep_scale, at(bottom.lengths), at(bottom.reset))
         for start in range(0, len(sweeps), at_once):
-            matrices = [products.padded(matrix) for matrix in (*own[start : start + at_once], *between)]
-            addresses = [*map(at, matrices)] + [0] * (2 * self._room - len(matrices))
-            kernels.prepare(self._prepare_grid, [fragments, channels, self._channel_bytes // 16, *addresses])
-            fields = [
-                steps,
-                *self._sizes,
-                gradient_rows,
-                keep_scale,
-                at(bottom.lengths),
-                at(bottom.reset),
-                channels,
-                fragments,
-            ]
+            matrices = [*map(products.aligned, own[start : start + at_once]), *map(products.aligned, between)]
+            addresses = map(Tensor.data_ptr, matrices)
+            kernels.prepare(
+                self._prepare_grid, [fragments, channels, self._channel_bytes // 16, *addresses, *self._rest]
+            )
+            fields = [input.shape[0], *self._sizes, *options, channels, fragments]
             for index in range(self._room):
                 fields += sweeps[start + index % at_once]
             kernels.loop(self._loop_grid, fields)
 
 
-class Launcher(NamedTuple):
+class _Totals:
+    """The gradients of the biases and of the cell's vectors, from the sums that a backward pass leaves (totals.cu)."""
+
+    def __init__(self, backward_pass: Pass) -> None:
+        problem, schedule = backward_pass.problem, backward_pass.schedule
+        rows = schedule.groups * min(schedule.tiling.teams, schedule.tiles) * schedule.width
+        sweeps, sums = problem.layers * problem.directions, problem.cell.slots + problem.cell.vectors
+        self._kernels, self._copies = backward_pass.kernels, source.sweeps(schedule.tiling.work) // sweeps
+        self._shape, self._grid = (sweeps, rows, sums, problem.pitch), (ceil_div(problem.hidden_size, 32), sums, sweeps)
+
+    @staticmethod
+    def wanted(gradients: Sequence[Gradients]) -> list[int]:
+        """Where each sweep's go, with 0 for those that are not wanted."""
+        addresses: list[int] = []
+        for own in gradients:
+            for _, _, bias_ih, bias_hh, _, vectors in own.weights:
+                addresses += at(bias_ih), at(bias_hh), *(map(at, vectors) if vectors else (0,))
+        return addresses
+
+    def room(self, like: Tensor) -> Tensor:
+        return like.new_empty(self._shape, dtype=torch.float32)
+
+    def add_up(self, sums: Tensor, wanted: list[int]) -> None:
+        self._kernels(sums.device).totals(self._grid, [self._shape[1], sums.data_ptr(), *wanted * self._copies])
+
+
+class Launcher:
     """A `StackPlan` whose layers, if it has several, run at once."""
 
-    problem: Problem
-    forward_pass: Pass
-    backward_pass: Pass | None
-    cost: float
-    unrounded: Unrounded | None = None
+    def __init__(self, problem: Problem, forward_pass: Pass, backward_pass: Pass | None, cost: float) -> None:
+        self.problem, self.forward_pass, self.backward_pass, self.cost = problem, forward_pass, backward_pass, cost
+        self._layers, self._directions = list(map(problem.layer, range(problem.layers))), range(problem.directions)
+        self._h_bytes, self._pitch = problem.hidden_size * problem.dtype.itemsize, problem.pitch
+        self._unrounded = unrounded.Unrounded(problem) if unrounded.applies_to(problem) else None
+        self._totals = _Totals(backward_pass) if backward_pass else None
 
     def forward(self, layers: Sequence[Layer]) -> None:
         problem, bottom = self.problem, layers[0]
         if bottom.input.shape[0] * problem.batch >= 2**31:
             raise ValueError(f"steps x batch must be below 2**31, got {bottom.input.shape[0]} x {problem.batch}")
-        input_gates, sweeps = products.input_gates(problem, bottom), []
+        input_gates, sweeps, matrices = products.input_gates(problem, bottom), [], []
         for layer in layers:
             gates = input_gates if layer is bottom else layer.tape
             output = at(layer.output) if problem.training or layer is layers[-1] else 0
-            for direction in range(problem.directions):
-                buffers = (
-                    at(gates, direction),
-                    output + direction * problem.hidden_size * problem.dtype.itemsize,
-                    0,
-                    0,
-                )
+            for direction in self._directions:
+                buffers = (at(gates, direction), output + direction * self._h_bytes, 0, 0)
                 sweeps.append(self.forward_pass.sweep(layer, direction, buffers, layer.initial, layer.final))
-        own = [weights.hh for layer in layers for weights in layer.weights]
-        self.forward_pass.run(bottom, sweeps, own, [layer.weights[0].ih for layer in layers[1:]])
-        if self.unrounded and bottom.initial:
-            self.unrounded(layers)
+                matrices.append(layer.weights[direction].hh)
+        self.forward_pass.run(bottom, sweeps, matrices, [layer.weights[0].ih for layer in layers[1:]])
+        if self._unrounded and bottom.initial:
+            self._unrounded(layers)
 
     def backward(self, layers: Sequence[Layer], gradients: Sequence[Gradients]) -> None:
-        problem, backward_pass, bottom = self.problem, self.backward_pass, layers[0]
-        assert backward_pass is not None
-        layers, gradients = layers[::-1], gradients[::-1]  # in the order that gradients flow
-        schedule, cell, device = backward_pass.schedule, problem.cell, bottom.input.device
-        upstream = gradients[0].output
-        if upstream is not None:
-            upstream = products.padded(upstream.view(-1, problem.hidden_size), problem.pitch)
-        gate_gradients = [products.slot_gradients(problem, layer, gradients[0].last_use) for layer in layers]
-        wanted = [
-            [at(tensor) for tensor in (weights.bias_ih, weights.bias_hh, *(weights.vectors or [None]))]
-            for own in gradients
-            for weights in own.weights
-        ]
-        rows = schedule.groups * min(schedule.tiling.teams, schedule.tiles) * schedule.width
-        shape = (len(wanted), rows, cell.slots + cell.vectors, problem.pitch)
-        totals = torch.empty(shape, dtype=torch.float32, device=device) if any(map(any, wanted)) else None
+        problem, backward_pass, totals, bottom = self.problem, self.backward_pass, self._totals, layers[0]
+        assert backward_pass is not None and totals is not None
+        downward, incoming = layers[::-1], gradients[::-1]  # in the order that gradients flow
+        upstream, last_use = incoming[0].output, incoming[0].last_use
+        if upstream is not None and self._pitch != problem.hidden_size:
+            upstream = products.padded(upstream.view(-1, problem.hidden_size), self._pitch)
+        elif upstream is not None:
+            upstream = products.aligned(upstream)
+        wanted = totals.wanted(incoming)
+        sums = totals.room(bottom.input) if any(wanted) else None
 
-        sweeps: list[list[int]] = []
-        for layer, own, of_gates in zip(layers, gradients, gate_gradients):
-            for direction in range(problem.directions):
-                output = at(upstream, direction) if layer is layers[0] else 0
-                buffers = (at(layer.tape, direction), output, at(of_gates, direction), at(totals, len(sweeps)))
+        gate_gradients, sweeps, matrices = [], list[list[int]](), []
+        for layer, own in zip(downward, incoming):
+            gate_gradients.append(of_gates := products.slot_gradients(problem, layer, last_use))
+            output = at(upstream) if layer is downward[0] else 0
+            for direction in self._directions:
+                own_output = output and output + direction * self._pitch * problem.dtype.itemsize
+                buffers = (at(layer.tape, direction), own_output, at(of_gates, direction), at(sums, len(sweeps)))
                 sweeps.append(backward_pass.sweep(layer, direction, buffers, own.final, own.initial))
-        matrices = [weights.hh for layer in layers for weights in layer.weights]
-        between = [layer.weights[0].ih for layer in layers[:-1]]
-        backward_pass.run(bottom, sweeps, matrices, between, gate_gradients[0].stride(2) // problem.pitch)
+                matrices.append(layer.weights[direction].hh)
+        between = [layer.weights[0].ih for layer in downward[:-1]]
+        backward_pass.run(bottom, sweeps, matrices, between, of_gates.stride(2) // self._pitch)
 
-        if totals is not None:
-            room = source.sweeps(schedule.tiling.work)
-            addresses = [address for index in range(room) for address in wanted[index % len(wanted)]]
-            grid = (ceil_div(problem.hidden_size, 32), shape[2], len(wanted))
-            backward_pass.kernels(device).totals(grid, [rows, at(totals), *addresses])
-        for index, (layer, own) in enumerate(zip(layers[::-1], gradients[::-1])):
-            products.finish_backward(problem.layer(index), layer, own, gate_gradients.pop())
+        # The long products go first, so that the GPU has work while the host goes on.
+        for own_problem, layer, own in zip(self._layers, layers, gradients):
+            products.finish_backward(own_problem, layer, own, gate_gradients.pop())
+        if sums is not None:
+            totals.add_up(sums, wanted)
 
 
 class OneLayer(NamedTuple):

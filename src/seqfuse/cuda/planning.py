@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from seqfuse.core.contract import Declined, Problem, ceil_div, round_up
 from seqfuse.core.device import Gpu
-from seqfuse.cuda import cost, unrounded
+from seqfuse.cuda import cost
 from seqfuse.cuda.launch import Launcher, Pass
 from seqfuse.cuda.tiling import Schedule, Tiling, Work
 
@@ -58,5 +58,4 @@ def choose(problem: Problem, gpu: Gpu, candidates: Candidates, objection: str) -
             raise Declined(objection)
         total += found[0]
         passes.append(Pass(problem, found[1]))
-    again = unrounded.Unrounded(problem) if unrounded.applies_to(problem) else None
-    return Launcher(problem, passes[0], passes[1] if problem.training else None, total, again)
+    return Launcher(problem, passes[0], passes[1] if problem.training else None, total)

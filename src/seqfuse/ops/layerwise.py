@@ -15,8 +15,9 @@ def _drop(values: Tensor | None, dropout: Dropout | None) -> None:
 
 
 def _wants_any(gradients: Gradients) -> bool:
-    weights = (tensor for own in gradients.weights for tensor in (*own[:-1], *own.vectors))
-    return any(tensor is not None for tensor in (gradients.input, gradients.initial, *weights))
+    if gradients.input is not None or gradients.initial is not None or gradients.weights[0].ih is not None:
+        return True
+    return any(tensor is not None for own in gradients.weights for tensor in (*own[:-1], *own.vectors))
 
 
 class LayerByLayer(NamedTuple):
@@ -38,5 +39,5 @@ class LayerByLayer(NamedTuple):
             layer, own = layers[index], gradients[index]
             _drop(from_above, layer.dropout)
             to_below = torch.empty_like(layer.input) if index > lowest else own.input
-            self.plans[index].backward(layer, own._replace(output=from_above, input=to_below))
+            self.plans[index].backward(layer, Gradients(from_above, own.final, to_below, *own[3:]))
             from_above = to_below

@@ -44,42 +44,42 @@ def _grouped(record: type[Record], flat: Sequence[Any], problem: Problem) -> lis
 
 def _by_layer(problem: Problem, tensors: Sequence[Any] | None) -> list[Any]:
     """For each layer, its rows of these tensors."""
-    if tensors is None or problem.layers == 1:
-        return [tensors] * problem.layers
-    pieces = [(None,) * problem.layers if tensor is None else tensor.chunk(problem.layers) for tensor in tensors]
-    return [tuple(piece[index] for piece in pieces) for index in range(problem.layers)]
+    layers = problem.layers
+    if not tensors or layers == 1:
+        return [tensors] * layers
+    return [*zip(*[(None,) * layers if tensor is None else tensor.chunk(layers) for tensor in tensors])]
 
 
 def _layers(
     problem: Problem, call: Call, outputs: Sequence[Any], tapes: Sequence[Any], final: tuple[Tensor, ...]
 ) -> list[Layer]:
-    weights, initials = _grouped(Weights, call.parameters, problem), _by_layer(problem, call.initial)
-    masks, finals = _by_layer(problem, (call.recurrent_mask,)), _by_layer(problem, final)
+    input, parameters, initial, lengths, reset, mask, keep, keep_scale = call
+    absent, inputs = [None] * problem.layers, (input, *outputs)
+    masks = absent if mask is None else mask.chunk(problem.layers)
+    dropouts = absent if keep is None else [*(Dropout(own, keep_scale) for own in keep), None]
+    weights, initials, finals = (
+        _grouped(Weights, parameters, problem),
+        _by_layer(problem, initial),
+        _by_layer(problem, final),
+    )
     return [
-        Layer(
-            outputs[index - 1] if index else call.input,
-            weights[index],
-            initials[index],
-            call.lengths,
-            call.reset,
-            masks[index][0],
-            Dropout(call.keep[index], call.keep_scale) if call.keep is not None and index < len(call.keep) else None,
-            tapes[index] if tapes else None,
-            outputs[index],
-            finals[index],
-        )
-        for index in range(problem.layers)
+        Layer(inputs[i], weights[i], initials[i], lengths, reset, masks[i], dropouts[i], tape, outputs[i], finals[i])
+        for i, tape in enumerate(tapes or absent)
     ]
 
 
 def allocate(problem: Problem, input: Tensor) -> tuple[list[Tensor], tuple[Tensor, ...], list[Tensor]]:
     """Each layer's output, the final state, and each layer's tape if training."""
     steps, layers = input.shape[0], problem.layers
-    outputs = [input.new_empty((steps, problem.batch, problem.output_size)) for _ in range(layers)]
-    rows = (layers * problem.directions, problem.batch)
-    final = tuple(input.new_empty((*rows, size), dtype=problem.state_dtype) for size in problem.state_sizes)
-    tapes = [input.new_empty(problem.tape_shape(steps)) for _ in range(layers if problem.training else 0)]
-    return outputs, final, tapes
+    shape, rows = (steps, problem.batch, problem.output_size), layers * problem.directions
+    outputs = [input.new_empty(shape) for _ in range(layers)]
+    final = tuple(
+        [input.new_empty((rows, problem.batch, size), dtype=problem.state_dtype) for size in problem.state_sizes]
+    )
+    if not problem.training:
+        return outputs, final, []
+    tape_shape = problem.tape_shape(steps)
+    return outputs, final, [input.new_empty(tape_shape) for _ in range(layers)]
 
 
 def forward(plan: StackPlan, problem: Problem, call: Call) -> tuple[Tensor, tuple[Tensor, ...], list[Tensor]]:

@@ -47,6 +47,9 @@ class _Recurrence(torch.autograd.Function):
             return None, *passes.backward(plan, problem, call, saved, output, final, wanted, last_use)
 
 
+_apply = eager.direct_apply(_Recurrence)
+
+
 def _fall_back(stack: Stack, call: Call, reason: str) -> Result:
     if not torch.compiler.is_compiling():
         paths.fall_back(reason, trail.local.forced)
@@ -99,5 +102,5 @@ def recurrence(stack: Stack, call: Call) -> Result:
     call = stacks.dense_call(call)
     if not problem.training:
         return passes.forward(plan, problem, call)[:2]
-    output, *final = _Recurrence.apply((stack, plan, problem, call), *stacks.leaves_of(call))
+    output, *final = _apply((stack, plan, problem, call), *stacks.leaves_of(call))
     return output, tuple(final)

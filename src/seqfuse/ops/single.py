@@ -41,8 +41,7 @@ class _SingleStep(torch.autograd.Function):
         return None, None, *single_passes.backward(choice.plan, choice.problem, operands, tape, grads, wanted)
 
 
-# `Function.apply` without its preamble for function transforms, which never get this far.
-_apply = super(torch.autograd.Function, _SingleStep).apply  # type: ignore[misc]
+_apply = eager.direct_apply(_SingleStep)
 
 
 def _on_reference(cell: str, operands: Sequence[Any], reason: str) -> tuple[Tensor, ...]:
