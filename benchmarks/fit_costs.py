@@ -48,14 +48,14 @@ def loop_time(problem: Problem, schedule: Schedule, steps: int) -> float:
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=problem.dtype, device=DEVICE)
 
-    shapes = [(rows, hidden), (rows, hidden), (rows,), (rows,)] * problem.layers
+    shapes = [(rows, hidden), (rows, hidden), (rows,), (rows,)] * problem.layers * problem.directions
     call = passes.Call(normal(steps, problem.batch, hidden), [normal(*shape) * 0.6 / hidden**0.5 for shape in shapes])
     only = launch.Pass(problem, schedule)
     run, (start, end) = only.run, (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def timed(*args: object) -> None:
         run(*args)
-        torch.cuda._sleep(400_000)  # lets the host get ahead
+        torch.cuda._sleep(1_000_000)  # lets the host get ahead
         start.record()
         run(*args)
         end.record()

@@ -13,7 +13,7 @@ import seqfuse
 from seqfuse.cells import GRU, LSTM, RNN_RELU, RNN_TANH
 from seqfuse.cuda import cost, planning, unrounded
 from seqfuse.ops import paths
-from seqfuse.ops.recurrence import on_reference, recurrence
+from seqfuse.ops.recurrence import on_reference, problem_of, recurrence
 
 PATHS = ("cluster", "wide")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -22,12 +22,13 @@ BOTH = (False, True)
 
 @contextmanager
 def preferring(**wishes):
-    """The planner takes a tiling with as many of these attributes as it can, and at least the `layers` wished for."""
+    """The planner takes a tiling with these attributes where it can: `layers` first, and then in their order."""
     estimate, layers = cost.estimate, wishes.pop("layers", 1)
 
     def biased(problem, schedule, gpu):
-        misses = sum(getattr(schedule.tiling, name) != value for name, value in wishes.items())
-        return estimate(problem, schedule, gpu) + 1e3 * misses + 1e6 * (problem.layers != layers)
+        misses = [getattr(schedule.tiling, name) != value for name, value in wishes.items()]
+        penalty = sum(miss / 2**rank for rank, miss in enumerate([problem.layers != layers, *misses]))
+        return estimate(problem, schedule, gpu) + 1e6 * penalty
 
     paths.choose.cache_clear()
     with (
@@ -68,9 +69,9 @@ def test_other_cells(device, path, cell):
         ("cluster", {"blocks": 1, "teams": 2}),
         ("cluster", {"blocks": 3, "teams": 1, "row_warps": 2, "depth_warps": 4}),
         ("cluster", {"blocks": 2, "gang": 2, "teams": 2}),
-        ("wide", {"units": 8, "teams": 4, "slices": 4}),
+        ("wide", {"units": 8, "teams": 4, "slices": 4, "staged": 0}),
         ("wide", {"units": 16, "gang": 2, "teams": 2, "slices": 1}),
-        ("wide", {"units": 24, "teams": 1, "gang": 1, "slices": 2}),
+        ("wide", {"units": 24, "teams": 1, "gang": 1, "slices": 2, "staged": 0}),
     ],
     ids=str,
 )
@@ -81,18 +82,45 @@ def test_tilings(device, path, wishes):
 
 
 @pytest.mark.parametrize(
-    ("cell", "dtype", "slices", "gang", "options"),
+    ("cell", "dtype", "hidden", "wishes"),
     [
-        (LSTM, torch.float16, 1, 1, {}),
-        (LSTM, torch.float32, 2, 2, dict(dropout=True, reverse=(True,), **EVERYTHING)),
-        (GRU, torch.bfloat16, 2, 1, dict(dropout=True, state_dtype=torch.float32, **EVERYTHING)),
+        (LSTM, torch.float16, 44, {"staged": 4, "row_warps": 8, "teams": 2, "units": 32, "early": 0}),
+        (GRU, torch.float32, 61, {"staged": 2, "row_warps": 4, "teams": 1, "units": 32, "early": 1, "slices": 2}),
+        (LSTM, torch.bfloat16, 128, {"staged": 4, "row_warps": 4, "teams": 4, "units": 16, "slices": 1}),
     ],
-    ids=["lstm", "lstm with everything", "gru with everything"],
+    ids=["float16", "float32", "bfloat16"],
 )
-def test_wavefront(device, cell, dtype, slices, gang, options):
+def test_staged_tiles(device, cell, dtype, hidden, wishes):
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("warpgroups multiply on Hopper only")
+    stack, call = random_call(
+        cell, 3, 70 if device == "cpu" else 1100, 8, hidden, dtype=dtype, device=device, **EVERYTHING
+    )
+    with preferring(**wishes):
+        check_path("wide", stack, call, grad_scale=1e-20 if dtype == torch.float32 else 1.0)
+        plan = paths.choose(problem_of(stack, call, True, True), call.input.device, "wide").plan.plans[0].launcher
+    assert plan.forward_pass.schedule.tiling.staged == plan.backward_pass.schedule.tiling.staged == wishes["staged"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "dtype", "wishes", "options"),
+    [
+        (LSTM, torch.float16, {"slices": 1, "gang": 1, "staged": 0}, {}),
+        (LSTM, torch.float32, {"slices": 2, "gang": 2}, dict(dropout=True, reverse=(True,), **EVERYTHING)),
+        (
+            GRU,
+            torch.bfloat16,
+            {"slices": 2, "gang": 1, "staged": 0},
+            dict(dropout=True, state_dtype=torch.float32, **EVERYTHING),
+        ),
+        (LSTM, torch.float32, {"staged": 2, "early": 1, "slices": 2}, {"initial": True, "lengths": True}),
+    ],
+    ids=["lstm", "lstm with everything", "gru with everything", "staged"],
+)
+def test_wavefront(device, cell, dtype, wishes, options):
     """With enough steps for every ring to come round twice."""
-    batch = 13 if device == "cpu" else 190
-    with preferring(layers=3, units=16, slices=slices, gang=gang):
+    batch = (25 if wishes.get("staged") else 13) * (1 if device == "cpu" else 14)
+    with preferring(layers=3, units=16, **wishes):
         check_path("wide", *random_call(cell, 19, batch, 5, 27, dtype=dtype, device=device, layers=3, **options))
 
 

@@ -59,7 +59,7 @@ def assert_fits(schedule, problem, gpu):
 
 def assert_compiles(tiling, gpu):
     log = nvrtc.compile(source.recurrence(tiling), gpu.capability).log
-    assert "setmaxnreg" not in log  # the assembler says so when it ignores the instruction
+    assert "setmaxnreg" not in log and "wgmma" not in log  # the assembler says so when it ignores or serialises them
     if len(set(tiling.registers)) > 1:  # with fewer, a warpgroup would wait for its registers for ever
         assert f"Used {tiling.registers.launch} registers" in log
     assert nvrtc.compile(source.prepare(tiling), gpu.capability).cubin

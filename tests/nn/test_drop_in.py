@@ -50,13 +50,15 @@ def test_accuracy(device, kind, dtype):
     ("input_scale", "state_scale", "grad_scale"), [(1, 1, 1e-12), (1, 1, 1e8), (1e6, 1, 1), (1, 1e6, 1)]
 )
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
-def test_float32_keeps_its_range(device, kind, input_scale, state_scale, grad_scale):
+@pytest.mark.parametrize(
+    ("sequences", "features"), [(slice(None), slice(None)), (slice(0, None, 2), 0)], ids=["all", "few"]
+)
+def test_float32_keeps_its_range(device, kind, sequences, features, input_scale, state_scale, grad_scale):
     layer = make(kind, device, torch.float32, 64, 64, num_layers=2, bidirectional=True, batch_first=True)
     input, hx = random_input(layer, 12, 16), random_state(layer, 16)
-    # One feature, in half of the sequences. In a sum of many such terms, rounding alone decides if a gate saturates.
-    input[::2, :, 0] *= input_scale
+    input[sequences, :, features] *= input_scale
     for part in parts(hx):
-        part[:, ::2, 0] *= state_scale
+        part[:, sequences, features] *= state_scale
     check_accuracy(layer, input, hx, grad_scale=grad_scale)
 
 

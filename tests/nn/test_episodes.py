@@ -69,6 +69,7 @@ def test_the_kernel_for_lengths_compiles(capability):
     from seqfuse.cuda import lengths
     from seqfuse.jit import nvrtc
 
+    assert lengths.CAPACITIES[-1] == seqfuse.ops.lengths.MOST_IN_A_LAUNCH
     for dtype, capacity in (torch.int32, 1), (torch.int64, lengths.CAPACITIES[-1]):
         assert "0 bytes spill stores" in nvrtc.compile(lengths.source(dtype, capacity), capability).log
 

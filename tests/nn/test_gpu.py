@@ -195,11 +195,37 @@ def test_lengths_of_any_batch_reach_the_device(batch):
         assert_identical(checks.lengths(given, input), lengths.cuda().int())
 
 
-def test_lengths_out_of_range_trip_a_device_side_assertion():
+@pytest.mark.parametrize("path", ["cluster", "wide", "step"])
+def test_inference_takes_lengths_as_they_lie_on_the_device(path):
+    layer, lengths = stack(), torch.tensor(LENGTHS, device="cuda")
+    input, hx = random_input(layer, 12, 9), tuple(1e3 * part for part in random_state(layer, 9))
+    with torch.no_grad(), seqfuse.use_path(path):
+        for given in lengths, lengths.int(), lengths.repeat_interleave(2)[::2]:
+            assert_identical(layer(input, hx, lengths=given), layer(input, hx, lengths=LENGTHS))
+
+
+def test_lengths_may_be_overwritten_before_the_backward_pass():
+    layer, lengths = stack(), torch.tensor(LENGTHS, device="cuda", dtype=torch.int32)
+    input = random_input(layer, 12, 9)
+
+    def overwriting(layer, input, hx):
+        results = layer(input, lengths=lengths)
+        lengths.zero_()
+        return results
+
+    assert_identical(outcomes(layer, input, None, overwriting), outcomes(layer, input, lengths=LENGTHS))
+
+
+@pytest.mark.parametrize(
+    ("training", "length", "dtype"),
+    [(True, -1, "long"), (False, 2**32, "long"), (False, -1, "int"), (False, 6, "long")],
+)
+def test_lengths_out_of_range_trip_a_device_side_assertion(training, length, dtype):
     # The assertion ends the CUDA context, so it needs a process of its own.
     script = (
         "import torch, seqfuse\n"
-        "layer, lengths = seqfuse.nn.GRU(6, 12).cuda(), torch.tensor([5, -1, 6], device='cuda')\n"
+        f"torch.set_grad_enabled({training})\n"
+        f"layer, lengths = seqfuse.nn.GRU(6, 12).cuda(), torch.tensor([5, {length}, 0], device='cuda').{dtype}()\n"
         "layer(torch.zeros(5, 3, 6, device='cuda'), lengths=lengths)\n"
         "torch.cuda.synchronize()\n"
     )

@@ -13,7 +13,8 @@ def error(value, truth):
     value, truth = value.masked_fill(same_infinity, 0), truth.masked_fill(same_infinity, 0)
     if torch.equal(value, truth):
         return 0.0
-    return ((value - truth).norm() / truth.norm()).item()
+    scale = truth.abs().max()  # behind saturated gates, the squares of a gradient underflow even float64
+    return (((value - truth) / scale).norm() / (truth / scale).norm()).item()
 
 
 def assert_accurate(ours, peer, truth, precision, name=""):

@@ -36,10 +36,13 @@ def _sample(call: Callable[[], object], device: torch.device, count: int) -> flo
     return start.elapsed_time(end)
 
 
-def in_turns(calls: Sequence[Callable[[], object]], device: torch.device, seconds: float) -> list[float]:
+def in_turns(
+    calls: Sequence[Callable[[], object]], device: torch.device, seconds: float, *, alike: bool = False
+) -> list[float]:
     """The median times of calls that have run before, each over `seconds` and at least three samples.
 
-    The calls take turns, so that a machine whose speed drifts favours none of them.
+    The calls take turns, so that a machine whose speed drifts favours none of them. Of several calls in a row only
+    the last waits for the GPU, so calls that differ by a few percent must be `alike`: as many in a row as the first.
     """
     turns = max(_FEWEST_TURNS, round(seconds / _TURN_SECONDS))
     samples: list[list[float]] = [[] for _ in calls]
@@ -51,7 +54,8 @@ def in_turns(calls: Sequence[Callable[[], object]], device: torch.device, second
                     call()  # the first call after a pause pays for waking threads and for fresh pages
             deadline = time.perf_counter() + seconds / turns
             while True:
-                count = max(1, int(_SHORTEST_SAMPLE_MS / max(own[-1], 1e-3))) if own else 1
+                model = samples[0] if alike else own
+                count = max(1, int(_SHORTEST_SAMPLE_MS / max(model[-1], 1e-3))) if model else 1
                 own.append(_sample(call, device, count) / count)
                 if time.perf_counter() >= deadline:
                     break

@@ -108,7 +108,7 @@ class Layer(NamedTuple):
     input: Tensor  # [T, B, I]; past a sequence's end it may hold anything
     weights: tuple[Weights, ...]  # for each direction
     initial: tuple[Tensor, ...] | None  # [D, B, size] in `state_dtype`; None stands for the cell's initial numbers
-    lengths: Tensor | None  # int32 [B]
+    lengths: Tensor | None  # int32 [B]; for the cluster and wide paths also int64, and theirs to check
     reset: Tensor | None  # bool [T, B]
     recurrent_mask: Tensor | None  # float32 [D, B, P], a factor on the h that enters `weight_hh`
     dropout: Dropout | None  # on the output; only a `StackPlan` applies it

@@ -12,7 +12,8 @@ from torch import Tensor
 from seqfuse.core.blas import Matrix, Product, Shape, product
 from seqfuse.core.contract import Gradients, Layer, Problem, round_up
 
-# Multiply-adds up to which an input product gains nothing from TF32. cuDNN does not always round these either.
+# Multiply-adds up to which TF32 saves an input product a few microseconds at most.
+# cuDNN leaves some of these unrounded, so we leave all.
 _TOO_SMALL_TO_ROUND = 2**23
 
 # A product, and where its result and its gates' gradients start.

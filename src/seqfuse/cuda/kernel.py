@@ -26,5 +26,10 @@ def at(tensor: Tensor | None, index: int = 0) -> int:
     return tensor.data_ptr() + index * tensor.stride(0) * tensor.itemsize if index else tensor.data_ptr()
 
 
+def lengths_at(lengths: Tensor | None) -> tuple[int, int]:
+    """`Lengths` in kernels/types.cuh."""
+    return (0, 0) if lengths is None else (lengths.data_ptr(), lengths.itemsize // 4)
+
+
 def float_bits(value: float) -> int:
     return int.from_bytes(struct.pack("<f", value), "little")

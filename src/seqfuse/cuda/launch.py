@@ -10,7 +10,7 @@ from torch import Tensor
 from seqfuse.core import products
 from seqfuse.core.contract import Gradients, Layer, Problem, ceil_div
 from seqfuse.cuda import kernel, source, unrounded
-from seqfuse.cuda.kernel import at, float_bits
+from seqfuse.cuda.kernel import at, float_bits, lengths_at
 from seqfuse.cuda.tiling import Schedule, Tiling
 
 
@@ -84,14 +84,13 @@ class Pass:
         fragments = workspace.data_ptr()
         channels = fragments + self._fragment_bytes
         keep_scale = float_bits(bottom.dropout.scale) if bottom.dropout else 0
-        options = (gradient_rows, keep_scale, at(bottom.lengths), at(bottom.reset))
+        steps, lengths = input.shape[0], lengths_at(bottom.lengths)
+        to_prepare = (fragments, channels, self._channel_bytes // 16, *lengths, steps, self.problem.batch)
+        to_loop = (steps, *self._sizes, gradient_rows, keep_scale, *lengths, at(bottom.reset), channels, fragments)
         for start in range(0, len(sweeps), at_once):
             matrices = [*map(products.aligned, own[start : start + at_once]), *map(products.aligned, between)]
-            addresses = map(Tensor.data_ptr, matrices)
-            kernels.prepare(
-                self._prepare_grid, [fragments, channels, self._channel_bytes // 16, *addresses, *self._rest]
-            )
-            fields = [input.shape[0], *self._sizes, *options, channels, fragments]
+            kernels.prepare(self._prepare_grid, [*to_prepare, *map(Tensor.data_ptr, matrices), *self._rest])
+            fields = [*to_loop]
             for index in range(self._room):
                 fields += sweeps[start + index % at_once]
             kernels.loop(self._loop_grid, fields)

@@ -1,4 +1,4 @@
-"""`lengths=` in one launch. A short call has no room for torch's two operators, or for a copy through pinned memory."""
+"""Checked lengths in one launch. A short call has no room for torch's two operators, or for pinned memory."""
 
 import functools
 from collections.abc import Callable

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from seqfuse.core.contract import Declined, Problem, ceil_div, round_up
 from seqfuse.core.device import Gpu
@@ -17,22 +18,35 @@ _TILE_CAPACITIES = (1, 2, 4, 6, 8, 12, 16)  # batches share these few kernels
 _fitted = functools.lru_cache(65536)(Tiling.fitted)
 
 
+def _by_warps(plain: Tiling, gang: int) -> Iterator[Tiling]:
+    # With few tiles, packets that were asked for early would not have been written yet.
+    early_turns = (0,) if plain.clustered or plain.tiles == 1 or gang > 1 else (0, 1) if plain.tiles < 6 else (0, 1, 2)
+    for (rows, parts), teams, early in itertools.product(_WARPS, (1, 2, 4), early_turns):
+        if gang <= teams <= plain.tiles and (rows <= 2 or plain.clustered):
+            yield replace(plain, row_warps=rows, depth_warps=parts, teams=teams, early=early, gang=gang)
+
+
+def _by_warpgroups(plain: Tiling, staged: int) -> Iterator[Tiling]:
+    for (rows, parts), teams, early in itertools.product(((4, 2), (8, 1)), (1, 2, 4), (0, 1)):
+        tiling = replace(plain, row_warps=rows, depth_warps=parts, teams=teams, early=early, staged=staged)
+        if teams <= staged and plain.tiles > early * staged and (parts == 1 or tiling.chunks % 2 == 0):
+            yield tiling
+
+
 def schedules(
     problem: Problem, work: Work, gpu: Gpu, clustered: bool, units: int, slices: int, groups: int, at_once: int
 ) -> Iterator[Schedule]:
     """The ways to run the batch in up to this many groups, on blocks of this many units."""
-    for gang in (1, 2):
-        tiles = round_up(ceil_div(problem.batch, 8 * groups), gang)
+    ways: list[tuple[Callable[[Tiling, int], Iterator[Tiling]], int]] = [(_by_warps, 1), (_by_warps, 2)]
+    if gpu.capability == (9, 0) and not clustered:
+        ways += [(_by_warpgroups, 2), (_by_warpgroups, 4)]
+    for tilings, together in ways:
+        tiles = round_up(ceil_div(problem.batch, 8 * groups), together)
         width = ceil_div(problem.batch, tiles * groups)
         capacity = next((size for size in _TILE_CAPACITIES if size >= tiles), None)
-        if capacity is None or (gang > 1 and problem.batch <= 8 * groups):
-            return
-        # With few tiles, packets that were asked for early would not have been written yet.
-        early_turns = (0,) if clustered or capacity == 1 or gang > 1 else (0, 1) if capacity < 6 else (0, 1, 2)
-        for (rows, parts), teams, early in itertools.product(_WARPS, (1, 2, 4), early_turns):
-            if not gang <= teams <= capacity or (rows > 2 and not clustered):
-                continue
-            tiling = Tiling(work, clustered, units, rows, parts, teams, capacity, slices, early, gang)
+        if capacity is None or problem.batch <= 8 * groups * (together // 2):
+            continue
+        for tiling in tilings(Tiling(work, clustered, units, 0, 0, 0, capacity, slices), together):
             if fitted := _fitted(tiling, gpu):
                 yield Schedule(fitted, ceil_div(problem.batch, tiles * width), tiles, width, at_once)
 

@@ -13,7 +13,7 @@ from seqfuse.jit.nvrtc import Source
 TOTALS_THREADS, UNROUNDED_THREADS = 1024, 512
 # The attributes that a kernel sees as constants, in capitals.
 _OF_WORK = "backward tape resets masked dropout layers"
-_OF_TILING = """clustered units blocks row_warps depth_warps teams tiles slices early gang held ahead lead
+_OF_TILING = """clustered units blocks row_warps depth_warps teams tiles slices early gang staged held ahead lead
     threads prepare_threads shared_bytes channel_bytes"""
 _REALS = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat"}
 
@@ -64,6 +64,7 @@ def _tiling_config(tiling: Tiling) -> str:
     config = [
         *_config(work, constants),
         f'#define PASS "{"backward" if work.backward else "forward"}.cuh"',
+        f'#define PRODUCT "{"staged" if tiling.staged else "product"}.cuh"',
         f"#define CLUSTER_SHAPE {'CLUSTER_OF(BLOCKS)' if tiling.blocks > 1 else ''}",
     ]
     return "\n".join(config)
@@ -74,10 +75,10 @@ def prepare(tiling: Tiling) -> Source:
 
 
 def recurrence(tiling: Tiling) -> Source:
-    generated = {
-        "config.cuh": _tiling_config(tiling),
-        "cell.cuh": printer.header(tiling.work.cell, tiling.work.backward),
-    }
+    work = tiling.work
+    # The slope of a nearly saturated gate is lost in the quickest forms, and float32 can tell.
+    cell = printer.header(work.cell, work.backward, careful=work.backward and work.dtype == torch.float32)
+    generated = {"config.cuh": _tiling_config(tiling), "cell.cuh": cell}
     return _source("cluster" if tiling.clustered else "wide", generated)
 
 

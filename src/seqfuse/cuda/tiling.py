@@ -75,6 +75,7 @@ class Tiling:
     slices: int = 1
     early: int = 0  # turns by which packets are asked for early; each takes a set of registers
     gang: int = 1  # tiles that are multiplied at once
+    staged: int = 0  # likewise, by warpgroups and through shared memory
     # Set by `fitted`.
     held: int = 0
     ahead: int = 4
@@ -103,6 +104,11 @@ class Tiling:
     @property
     def fragments(self) -> int:
         return self.strips * self.chunks * 2
+
+    @property
+    def loads(self) -> int:
+        """The packets that a lane fetches of each tile."""
+        return ceil_div(self.depth_warps * self.chunks, 8) if self.staged else self.chunks
 
     @property
     def lead(self) -> int:
@@ -163,10 +169,14 @@ class Tiling:
         )
         fetched = cell.slots + cell.states + 1 if work.backward else cell.gates
         ring = self.ahead * seats * (fetched * pair + 4 * (work.resets + 2 * work.dropout))
-        return inboxes + overflow + partials + packer + carried + ring + 512
+        stages = 2048 * (4 * self.loads * self.staged + 1) + 2048 if self.staged else 0
+        return inboxes + stages + overflow + partials + packer + carried + ring + 512
 
     def _product_registers(self) -> int:
         """What a thread that multiplies needs besides its weights."""
+        if self.staged:
+            packets, sums = 4 * self.loads * self.staged, 4 * self.strips * self.staged
+            return (packets + sums if self.early else max(packets, sums + 8)) + 24
         sums = 16 if self.strips % (4 // self.gang) == 0 else 4 * max(self.strips, 4)
         scales = self.chunks + 8 if self.work.scaled else 0
         return (
@@ -200,6 +210,8 @@ class Tiling:
         if registers.product < besides or registers.cell < min(cell, 80):
             return None
         held = min(self.fragments, (registers.product - besides) // 4)
+        if self.staged and held < self.fragments:
+            return None
         for ahead in (4, 2):
             tiling = replace(self, held=held, ahead=ahead, registers=registers)
             if tiling.shared_bytes <= gpu.shared_memory:

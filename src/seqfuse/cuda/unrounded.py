@@ -7,7 +7,7 @@ import torch
 
 from seqfuse.core.contract import Layer, Problem
 from seqfuse.cuda import kernel, source
-from seqfuse.cuda.kernel import at, float_bits
+from seqfuse.cuda.kernel import at, float_bits, lengths_at
 from seqfuse.cuda.tiling import Work
 
 _MOST_BLOCKS = 128
@@ -42,7 +42,7 @@ class Unrounded:
         """After the forward pass of these layers, which have an initial state."""
         bottom = layers[0]
         keep_scale = float_bits(bottom.dropout.scale) if bottom.dropout else 0
-        fields = [*bottom.input.shape[:2], keep_scale, at(bottom.lengths), at(bottom.reset)]
+        fields = [*bottom.input.shape[:2], keep_scale, *lengths_at(bottom.lengths), at(bottom.reset)]
         for layer in layers:
             for direction in range(len(self._reverse)):
                 fields += (sweep := self._sweep(layer, direction))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from seqfuse.nn import transfer
+from seqfuse.ops.lengths import Unchecked
 
 Lengths = Tensor | Sequence[int]
 
@@ -108,6 +109,14 @@ def lengths(lengths: Lengths, input: Tensor) -> Tensor:
     if values and not 0 <= min(values) <= max(values) <= steps:
         raise ValueError(f"lengths must lie in 0..{steps}, the number of steps, got {min(values)}..{max(values)}")
     return transfer.host_lengths(values, steps, input)
+
+
+def lengths_or_unchecked(given: Any, input: Tensor) -> Any:
+    """As `lengths`, but leaves the range of a plain tensor on the input's GPU to the operator."""
+    is_plain = type(given) is Tensor and given.is_cuda and not torch.compiler.is_compiling()
+    if is_plain and given.dtype in _INTEGERS[:2] and given.shape == input.shape[1:2] and given.device == input.device:
+        return Unchecked(given)
+    return lengths(given, input)
 
 
 def reset(reset: Tensor, input: Tensor) -> Tensor:

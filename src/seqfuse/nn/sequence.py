@@ -160,7 +160,7 @@ def _run(layer: SequenceLayer, stack: Stack, input: Any, hx: Any, lengths: Any, 
     elif batch_first:
         input = input.transpose(0, 1)
     if lengths is not None:
-        lengths = checks.lengths(lengths, input)
+        lengths = checks.lengths_or_unchecked(lengths, input)
 
     output, final = _run_padded(layer, stack, input, parameters, state, lengths, reset)
     if not batched:

@@ -1,13 +1,9 @@
 """Getting lengths and other small tables to the kernels, without ever waiting for the device."""
 
-import functools
-import importlib
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from seqfuse.ops import eager
+from seqfuse.ops import eager, lengths
 
 
 def is_readable(table: Tensor) -> bool:
@@ -26,29 +22,15 @@ def upload(table: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     return pinned.copy_(table).to(device, non_blocking=True)
 
 
-@functools.cache
-def _cuda() -> Any:
-    """Imported on first use, since it needs CUDA's bindings."""
-    return importlib.import_module("seqfuse.cuda.lengths")
-
-
-@functools.lru_cache(1024)
-def _writer(batch: int, device: int) -> Any:
-    return _cuda().Writer(batch, device, eager.allocator((batch,), torch.int32, device))
-
-
 def host_lengths(values: list[int], steps: int, input: Tensor) -> Tensor:
     """Checked values, as int32 on the input's device."""
-    if input.is_cuda and eager.mode(input) == eager.DIRECT and 0 < len(values) <= _cuda().CAPACITIES[-1]:
-        return _writer(len(values), input.get_device()).from_host(values, steps)
+    if input.is_cuda and eager.mode(input) == eager.DIRECT and 0 < len(values) <= lengths.MOST_IN_A_LAUNCH:
+        return lengths.from_host(values, steps, input)
     return upload(torch.tensor(values, dtype=torch.int32, device="cpu"), torch.int32, input.device)
 
 
-def unread_lengths(lengths: Tensor, steps: int, input: Tensor) -> Tensor:
+def unread_lengths(values: Tensor, steps: int, input: Tensor) -> Tensor:
     """Values that the host has not seen, as int32 on the input's device, which asserts that they are in range."""
-    if lengths.device != input.device or lengths.dtype not in (torch.int64, torch.int32):
-        lengths = lengths.to(input.device, torch.int64, non_blocking=input.is_cuda)
-    if lengths.is_cuda and eager.mode(lengths) == eager.DIRECT and (batch := lengths.numel()):
-        return _writer(batch, lengths.get_device()).from_device(lengths, steps)
-    # All of torch's indexing asserts, and every compiler and exporter keeps it.
-    return torch.arange(steps + 1, dtype=torch.int32, device=input.device).gather(0, lengths)
+    if values.device != input.device or values.dtype not in (torch.int64, torch.int32):
+        values = values.to(input.device, torch.int64, non_blocking=input.is_cuda)
+    return lengths.checked(values, steps)

@@ -17,7 +17,7 @@ class Call(NamedTuple):
     input: Tensor
     parameters: Sequence[Tensor]  # as `group` expects them
     initial: tuple[Tensor, ...] | None = None
-    lengths: Tensor | None = None
+    lengths: Tensor | None = None  # `recurrence` also takes `lengths.Unchecked`
     reset: Tensor | None = None
     recurrent_mask: Tensor | None = None
     keep: Tensor | None = None  # bool [layers - 1, T, B, D * P]

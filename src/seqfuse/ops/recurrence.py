@@ -7,7 +7,7 @@ from torch import Tensor
 
 from seqfuse.core import trail
 from seqfuse.core.contract import Problem, StackPlan
-from seqfuse.ops import eager, passes, paths, recurrence_library, recurrence_onnx
+from seqfuse.ops import eager, lengths, passes, paths, recurrence_library, recurrence_onnx
 from seqfuse.ops import stack as stacks
 from seqfuse.ops.opaque import opaque
 from seqfuse.ops.passes import Call
@@ -79,24 +79,33 @@ def _indirect(stack: Stack, call: Call, mode: str) -> Result:
     return recurrence_library.call_operator(stack, call, cell)
 
 
+def _with_lengths(call: Call, as_given: bool = False) -> Call:
+    given: Any = call.lengths
+    if not isinstance(given, lengths.Unchecked):
+        return call
+    return call._replace(lengths=given.values if as_given else lengths.checked(given.values, call.input.shape[0]))
+
+
 def recurrence(stack: Stack, call: Call) -> Result:
     """The output [T, B, D * P] and the final state. The caller has checked every shape, dtype and device."""
     input, leaves = call.input, stacks.leaves_of(call)
     mode = eager.mode(*leaves)
     if mode != eager.DIRECT or input.is_meta:
-        return _indirect(stack, call, mode)
+        return _indirect(stack, _with_lengths(call), mode)
     if torch._C._is_any_autocast_enabled():  # the caller has cast what should be
         with torch._C._DisableAutocast():
             return recurrence(stack, call)
     if input.numel() == 0:
         trail.note("reference", "the input is empty")
-        return on_reference(stack, call)
+        return on_reference(stack, _with_lengths(call))
     if obstacle := stacks.unfusable(stack.cell):
-        return _fall_back(stack, call, obstacle)
+        return _fall_back(stack, _with_lengths(call), obstacle)
 
     problem = problem_of(stack, call, eager.needs_grad(*leaves), tf32_allowed())
     path, plan, reason = paths.choose(problem, input.device, trail.local.forced)
     trail.note(path, reason)
+    # A backward pass needs a copy, since the caller may overwrite the lengths before it runs.
+    call = _with_lengths(call, as_given=path in ("cluster", "wide") and not problem.training)
     if plan is None:
         return on_reference(stack, call)
     call = stacks.dense_call(call)

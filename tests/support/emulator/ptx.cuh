@@ -94,6 +94,28 @@ void mma(float (&sums)[4], Words a, u32 b0, u32 b1) {
   }
 }
 
+inline u64 swizzled_operand(const void* first_tile) {
+  const u64 offset = static_cast<const char*>(first_tile) - static_cast<char*>(shared_memory());
+  if (offset % 1024) std::fputs("a misaligned operand\n", stderr), std::abort();
+  return offset / 16;
+}
+
+inline void show_to_tensor_cores() {}
+inline void begin_warpgroup_mmas() {}
+inline void await_warpgroup_mmas() {}
+
+template <bool BFLOAT, int N>
+void warpgroup_mma(float (&sums)[4 * N], Words a, u64 operand, bool adds) {
+  if (!adds) std::fill_n(sums, 4 * N, 0.0f);
+  const u32 column = threadIdx.x % 32 / 4;
+  for (int tile = 0; tile < N; ++tile) {
+    const auto word = [&](u64 packet) {
+      return static_cast<Words*>(shared_memory())[(packet ^ column) + 64 * tile + 8 * column][threadIdx.x % 4];
+    };
+    mma<BFLOAT>(reinterpret_cast<float (&)[4]>(sums[4 * tile]), a, word(operand), word(operand + 1));
+  }
+}
+
 template <int FROM, int TO>
 void resize_registers() {}
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cassert>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -35,10 +36,14 @@ struct Warp {
   std::array<u32, 6> posted[2][32];
 };
 
+struct alignas(1024) Kilobyte {
+  char bytes[1024];
+};
+
 struct Block {
   Index index;
   Block* cluster;  // its first block
-  std::vector<Words> shared;
+  std::vector<Kilobyte> shared;
   Warp warps[32];
   Meeting barriers[16], cluster_barrier;
 };
@@ -101,7 +106,8 @@ inline bool run_grid(void (*body)(), Index grid, int threads, int shared_bytes) 
   for (u32 b = 0; b < blocks.size(); ++b) {
     blocks[b].index = {b % grid.x, b / grid.x % grid.y, b / grid.x / grid.y};
     blocks[b].cluster = &blocks[b - b % grid.x];
-    blocks[b].shared.assign(shared_bytes / 16 + 1, {~0u, ~0u, ~0u, ~0u});  // NaN in every type
+    blocks[b].shared.resize(shared_bytes / 1024 + 1);
+    std::memset(blocks[b].shared.data(), 0xff, shared_bytes);  // NaN in every type
   }
   for (u32 i = 0; i < all.size(); ++i) {
     Thread& thread = all[i];

@@ -26,7 +26,7 @@ struct Arguments {
   alignas(8) u32 float_states;  // are `first` and `last` float32, whatever Real is?
   alignas(8) u32 gradient_rows;
   alignas(8) float keep_scale;
-  const int* lengths;
+  Lengths lengths;
   const u8* reset;             // [T, B]
   void* channels;              // wide.cu's, zeroed
   const Fragments* fragments;  // [products, BLOCKS]

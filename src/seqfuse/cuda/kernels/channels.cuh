@@ -66,17 +66,22 @@ class PacketReader {
   INLINE PacketReader(const Arguments& args, Slot* slots, u32 shift)
       : places(slots->packets + (Lane::EVEN ? Lane().place(0, args.width) : 0)), width(args.width), shift(shift) {}
 
-  INLINE void ask(Turn turn, Packet (&packets)[CHUNKS]) const {
-    UNROLLED(chunk, CHUNKS) peek(packets[chunk], place(turn, chunk));
+  // LOADS packets for each tile from the turn's on.
+  template <int N>
+  INLINE void ask(Turn turn, Packet (&packets)[N]) const {
+    UNROLLED(i, N) peek(packets[i], place(turn, i));
   }
 
-  INLINE void take(Turn turn, Packet (&packets)[CHUNKS]) const {
-    await<SPARE_BIT>(packets, turn.step + shift, [&](int chunk) { return place(turn, chunk); });
+  template <int N>
+  INLINE void take(Turn turn, Packet (&packets)[N]) const {
+    await<SPARE_BIT>(packets, turn.step + shift, [&](int i) { return place(turn, i); });
   }
 
  private:
-  INLINE const Packet* place(Turn turn, int chunk) const {
-    return places[{turn.step + shift, turn.tile}] + (Lane::EVEN ? chunk * 32 : Lane().place(chunk, width));
+  INLINE const Packet* place(Turn turn, int i) const {
+    const Packet* in_tile =
+        places[{turn.step + shift, turn.tile}] + i / LOADS * DEPTH * (sizeof(Slot) / sizeof(Packet));
+    return in_tile + (Lane::EVEN ? i % LOADS * 32 : Lane().place(i % LOADS, width));
   }
 
   Places<Packet> places;

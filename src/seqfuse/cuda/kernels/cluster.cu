@@ -14,7 +14,7 @@ struct Inbox {
 
 struct Shared {
   Inbox inboxes[TILES][2];
-  Overflow overflow;
+  ProductMemory product;
   Partials partials;
   Packer packer;
   TeamMemory teams;
@@ -90,7 +90,7 @@ KERNEL(THREADS) CLUSTER_SHAPE cluster(const __grid_constant__ Arguments args) {
   const u32 warp = warp_index();
   if (warp < PRODUCT_WARPS) {
     resize_registers<LAUNCH_REGISTERS, PRODUCT_REGISTERS>();
-    multiply(args, ClusterSource{shared, width}, shared.overflow, shared.partials, TEAM_THREADS);
+    multiply(args, ClusterSource{shared, width}, shared.product, shared.partials, TEAM_THREADS);
     if constexpr (BLOCKS > 1) sync_cluster();  // no block leaves while packets are under way
   } else {
     resize_registers<LAUNCH_REGISTERS, CELL_REGISTERS>();

@@ -1,5 +1,5 @@
-// The two ways to multiply. Each calls put(tile, s, rows, sums) with a lane's sums for one of its tiles, where `s` and
-// `rows` count from its first sequence and its first row.
+// The two ways for a warp to multiply. Each calls put(tile, s, rows, sums) with a lane's sums for one of its tiles,
+// where `s` and `rows` count from its first sequence and its first row.
 #pragma once
 #include "arguments.cuh"
 

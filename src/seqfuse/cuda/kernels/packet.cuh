@@ -13,8 +13,10 @@ using Packet = Words;
 constexpr int PACKETS = BLOCKS * UNITS / 8 * SENT;
 constexpr int TILE_PACKETS = round_up(PACKETS, 4) * 8;
 
-// Four packets of eight sequences lie in the order of the lanes that multiply them.
-INLINE u32 packet_place(u32 packet, u32 column) { return packet / 4 * 32 + column * 4 + packet % 4; }
+// Packets lie in the order of the lanes that fetch them: four of each sequence, or if STAGED, 32 of one.
+INLINE u32 packet_place(u32 packet, u32 column) {
+  return STAGED ? column * (TILE_PACKETS / 8) + packet : packet / 4 * 32 + column * 4 + packet % 4;
+}
 
 // The bit of a packet's first word that is left to the channel. In 16 bits, one number of eight gives up its last.
 constexpr u32 SPARE_BIT = SCALED ? 1u << 30 : 1u;
@@ -49,8 +51,8 @@ INLINE int code_of(Packet packet) {
   return plain_zeros ? 0 : code;  // they must not outweigh tiny numbers
 }
 
-// Brings all that a warp holds of each sequence to one scale, and returns that of this lane's sequence.
-template <int N>
+// Brings all that a warp holds of a sequence, in LANES neighbouring lanes, to one scale, and returns this lane's.
+template <int LANES = 4, int N>
 INLINE float align_scales(Packet (&packets)[N]) {
   if constexpr (!SCALED) return 1.0f;
   if constexpr (!BACKWARD) {
@@ -62,7 +64,7 @@ INLINE float align_scales(Packet (&packets)[N]) {
   constexpr int HEADROOM = 14;  // the largest numbers go to the top of float16's range
   int codes[N], top = 8 * 64;   // any lower, and the scale would not be a normal float
   UNROLLED(i, N) top = max(top, codes[i] = code_of(packets[i]));
-  UNROLLED(round, 2) top = max(top, __shfl_xor_sync(ALL_LANES, top, 1 << round));
+  UNROLLED(round, LANES == 4 ? 2 : 5) top = max(top, __shfl_xor_sync(ALL_LANES, top, 1 << round));
   UNROLLED(i, N) {
     const u32 factors =
         max(codes[i] + 32 * (15 + HEADROOM) - top, 0) * 0x00200020;  // twice 2^HEADROOM / 4^(top - code)

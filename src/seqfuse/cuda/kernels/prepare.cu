@@ -1,5 +1,6 @@
 // Runs before every time loop. It rearranges the weights, from torch's layout, into the fragments that each warp will
-// hold, and zeroes the wide path's channels. Doing this on every call leaves no copy that could go stale.
+// hold; doing that on every call leaves no copy that could go stale. It also zeroes the wide path's channels, and
+// checks the lengths.
 //
 // A block serves one warp of the time loop. Grid: (BLOCKS, PRODUCT_WARPS, products).
 #include "weights.cuh"
@@ -8,6 +9,8 @@ struct Arguments {
   Fragments* fragments;  // [products, BLOCKS]
   Words* channels;
   u64 channel_words;
+  Lengths lengths;
+  u64 steps, batch;
   const Real* matrices[2 * SWEEPS];
 };
 
@@ -58,6 +61,18 @@ INLINE int scale_exponent(const Patch (&patches)[ROUNDS]) {
   return max(static_cast<int>(largest >> 23) - 127 - 14, -126);
 }
 
+// Among four neighbouring lanes, word w of lane q becomes word q of lane w.
+INLINE void transpose_in_quad(Words& x) {
+  UNROLLED(round, 2)
+    UNROLLED(w, 4) {
+      const int bit = 1 << round;
+      if (w & bit) continue;
+      const bool upper = threadIdx.x & bit;
+      const u32 received = __shfl_xor_sync(ALL_LANES, upper ? x[w] : x[w + bit], bit);
+      x[w] = upper ? received : x[w], x[w + bit] = upper ? x[w + bit] : received;
+    }
+}
+
 KERNEL(PREPARE_THREADS) prepare(const __grid_constant__ Arguments args) {
   const u32 thread = blockIdx.y * 32 + threadIdx.x % 32, warp = threadIdx.x / 32,
             block = blockIdx.z * BLOCKS + blockIdx.x;
@@ -73,23 +88,33 @@ KERNEL(PREPARE_THREADS) prepare(const __grid_constant__ Arguments args) {
   }
 
   const u32 all_threads = gridDim.z * BLOCKS * PRODUCT_WARPS * PREPARE_THREADS;
-  for (u64 i = (block * PRODUCT_WARPS + blockIdx.y) * PREPARE_THREADS + threadIdx.x; i < args.channel_words;
-       i += all_threads) {
-    args.channels[i] = {};
+  const u32 own = (block * PRODUCT_WARPS + blockIdx.y) * PREPARE_THREADS + threadIdx.x;
+  for (u64 i = own; i < args.channel_words; i += all_threads) args.channels[i] = {};
+  for (u64 i = own; args.lengths.words && i < args.batch; i += all_threads) {
+    const u32* length = args.lengths.words + i * args.lengths.size;
+    const bool in_range = length[0] <= args.steps && (args.lengths.size == 1 || length[1] == 0);
+    assert(in_range && "seqfuse: lengths must lie between 0 and the number of steps");
   }
 
   Fragments& out = args.fragments[block];
   const int exponent = SCALED ? scale_exponent(patches) : 0;
   if (warp == 0) out.scales[thread] = power_of_two(exponent);
-  UNROLLED(round, ROUNDS)
+  UNROLLED(round, ROUNDS) {
+    Words rows[2];
+    UNROLLED(r, 2) {
+      const Eight& numbers = patches[round][r];
+      UNROLLED(w, 4)
+        rows[r][w] = narrow<Operand>(Pair{numbers[2 * w], numbers[2 * w + 1]} * both(power_of_two(-exponent)));
+      if constexpr (STAGED) transpose_in_quad(rows[r]);  // a warpgroup takes the inner axis in its own order
+    }
+    const u32 i = round * WARPS + warp;
     UNROLLED(half, 2) {
-      const u32 i = round * WARPS + warp;
       Words fragment;
       UNROLLED(w, 4) {
         const int row = GANG == 1 ? w % 2 : w / 2, pair = GANG == 1 ? w / 2 : w % 2;  // as an mma wants its operand
-        const float* numbers = &patches[round][row][half * 4 + pair * 2];
-        fragment[w] = narrow<Operand>(Pair{numbers[0], numbers[1]} * both(power_of_two(-exponent)));
+        fragment[w] = rows[row][2 * half + pair];
       }
       if (i < STRIPS * CHUNKS) out.words[fragment_index(i / STRIPS, half, i % STRIPS)][thread] = fragment;
     }
+  }
 }

@@ -1,72 +1,17 @@
-// The warps that multiply, and the shared memory through which their sums reach a team.
+// The warps that multiply, each with operands of its own in registers.
 #pragma once
-#include "operand.cuh"
+#include "partials.cuh"
 
-// A bin for each team, with one tile's sums, still in DEPTH_WARPS parts.
-class Partials {
- public:
-  INLINE void init(int readers) {
-    UNROLLED(bin, TEAMS) emptied[bin].init(readers / 32);
-  }
-
-  // A writer claims a bin, puts its sums, and announces them.
-  INLINE void claim(u32 bin, u32 parity) { emptied[bin].wait(parity); }
-
-  INLINE static u32 first_place(const Lane& lane) {
-    return lane.depth_warp * 4 * TWO + start_of(Tiles::first_column(lane)) + Tiles::first_row(lane) / 2;
-  }
-
-  template <class Sums>
-  INLINE void put(u32 bin, u32 first, int s, int rows, const Sums& sums) {
-    *reinterpret_cast<Sums*>(parts[bin][0] + first + s * ODD + rows / 2) = sums;
-  }
-
-  INLINE void announce(u32 bin, int readers) { arrive_at(1 + bin, PRODUCT_THREADS + readers); }
-
-  // A reader waits, takes its sums, and releases the bin.
-  INLINE void wait(u32 bin, int readers) const { wait_at(1 + bin, PRODUCT_THREADS + readers); }
-
-  INLINE Parcel sum(u32 bin, u32 column, u32 pair, u32 parcel) const {
-    const Pair* first = parts[bin][0] + start_of(column) + pair * PARCEL_PAIRS;
-    Parcel terms[2 * DEPTH_WARPS - 1];  // a tree, leaves first
-    UNROLLED(part, DEPTH_WARPS) {
-      terms[part] = *reinterpret_cast<const Parcel*>(first + part * 4 * TWO + parcel * (UNITS / 2 * PARCEL_PAIRS));
-    }
-    UNROLLED(i, DEPTH_WARPS - 1)
-      UNROLLED(n, PARCEL_PAIRS) terms[DEPTH_WARPS + i][n] = terms[2 * i][n] + terms[2 * i + 1][n];
-    return terms[2 * DEPTH_WARPS - 2];
-  }
-
-  INLINE void release(u32 bin) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) emptied[bin].arrive();
-  }
-
-  INLINE void take(const Seat& seat, Pair (&sums)[RECEIVED]) {
-    wait(seat.team, TEAM_THREADS);
-    UNROLLED(parcel, PARCELS) {
-      const Parcel own = sum(seat.team, seat.column, seat.pair, parcel);
-      UNROLLED(n, PARCEL_PAIRS) sums[parcel * PARCEL_PAIRS + n] = own[n];
-    }
-    release(seat.team);
-  }
-
- private:
-  // Sequences are skewed so that neither the writers, four sequences at a time, nor the readers meet in a bank.
-  static constexpr int ROW_PAIRS = round_up(ROW_WARPS * STRIPS * 8, 16), ODD = ROW_PAIRS + 8, TWO = 2 * ROW_PAIRS + 20;
-  INLINE static u32 start_of(u32 column) { return column / 2 * TWO + column % 2 * ODD; }
-
-  alignas(16) Pair parts[TEAMS][DEPTH_WARPS][4 * TWO];
-  Barrier emptied[TEAMS];
-};
+using ProductMemory = Overflow;
 
 // The life of a warp that multiplies. `source.ask(turn, packets)` may start to load a tile's operand, and
 // `source.take(turn, packets)` completes it.
 template <class Source>
-INLINE void multiply(const Arguments& args, const Source& source, Overflow& overflow, Partials& partials, int readers) {
+INLINE void multiply(const Arguments& args, const Source& source, ProductMemory& memory, Partials& partials,
+                     int readers) {
   u32 place = Partials::first_place(Lane());
   settle(place);
-  const Weights weights(args.fragments[blockIdx.z * BLOCKS + blockIdx.x], overflow);
+  const Weights weights(args.fragments[blockIdx.z * BLOCKS + blockIdx.x], memory);
   Turn turn = {0, 0}, coming = turn;
   u32 parities = ~0u;
 

@@ -6,7 +6,7 @@
 #define CLUSTER_OF(blocks) __cluster_dims__(blocks, 1, 1)
 #define INLINE __forceinline__
 
-extern __shared__ __align__(128) unsigned char shared_bytes[];
+extern __shared__ __align__(1024) unsigned char shared_bytes[];
 
 INLINE void* shared_memory() { return shared_bytes; }
 INLINE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
@@ -88,6 +88,43 @@ INLINE void mma(float (&sums)[4], Words a, u32 b0, u32 b1) {
   if constexpr (BFLOAT) MMA("bf16");
   else MMA("f16");
 #undef MMA
+}
+
+// Products across a warpgroup, whose narrow operand lies in shared memory. Hopper only.
+
+// Tiles of 8 sequences by 8 packets, one after the other. Within a tile, packet p of sequence s is at 8 s + (p ^ s).
+// Adding 2 to the result goes on to the next two packets.
+INLINE u64 swizzled_operand(const void* first_tile) {
+  return (shared_address(first_tile) & 0x3ffff) / 16 | u64{1024 / 16} << 32 | u64{1} << 62;
+}
+
+INLINE void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void begin_warpgroup_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void await_warpgroup_mmas() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// For each warp, what `mma` does for each of N tiles. Unless it `adds`, it overwrites the sums.
+template <bool BFLOAT, int N>
+INLINE void warpgroup_mma(float (&sums)[4 * N], Words a, u64 operand, bool adds) {
+#define SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define MMA(columns, type, operands, last, ...)                                                             \
+  asm volatile("{.reg .pred adds; setp.ne.u32 adds, " last ", 0; wgmma.mma_async.sync.aligned.m64n" columns \
+               "k16.f32." type "." type " " operands ", adds, 1, 1, 0;}"                                    \
+               : __VA_ARGS__                                                                                \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(operand), "r"(u32{adds}))
+#define TWO(type) MMA("16", type, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", "%13", SUMS(0), SUMS(4))
+#define FOUR(type)                                                                                                   \
+  MMA("32", type, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20", "%21", SUMS(0), \
+      SUMS(4), SUMS(8), SUMS(12))
+  if constexpr (N == 2 && BFLOAT) TWO("bf16");
+  else if constexpr (N == 2) TWO("f16");
+  else if constexpr (BFLOAT) FOUR("bf16");
+  else FOUR("f16");
+#undef FOUR
+#undef TWO
+#undef MMA
+#undef SUMS
 }
 
 // Moves registers between the warpgroups of a block, which all start with the same number. Hopper only.

@@ -39,9 +39,7 @@ struct Strands {
     return RESETS && !sweep.reverse && length && args.reset[sequence(tile)];
   }
 
-  INLINE u32 read_length(u32 tile) const {
-    return !exists(tile) ? 0 : args.lengths ? args.lengths[sequence(tile)] : args.steps;
-  }
+  INLINE u32 read_length(u32 tile) const { return !exists(tile) ? 0 : args.lengths.of(sequence(tile), args.steps); }
   INLINE Pair read_mask(u32 tile) const { return exists(tile) ? seat.read(sweep.mask + state_row(tile)) : Pair{}; }
 
   INLINE Pair read_first(u32 tile, int k, float otherwise) const {

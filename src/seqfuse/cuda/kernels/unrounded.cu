@@ -29,7 +29,7 @@ struct Arguments {
   alignas(8) u32 steps;
   alignas(8) u32 batch;
   alignas(8) float keep_scale;
-  const int* lengths;
+  Lengths lengths;
   const u8* reset;
   Sweep sweeps[SWEEPS];  // the directions of one layer, or the layers of a wavefront
 };
@@ -81,7 +81,7 @@ INLINE void step_unit(const Arguments& args, const Sweep& sweep, const float* h,
 
 // By the block. What the forward pass wrote past the sequence's end stays.
 INLINE void run_again(const Arguments& args, const Sweep& sweep, u64 sequence, float* h) {
-  const u32 length = args.lengths ? args.lengths[sequence] : args.steps;
+  const u32 length = args.lengths.of(sequence, args.steps);
   for (u32 step = 0; step < length; ++step) {
     const u32 time = sweep.reverse ? length - 1 - step : step, border = time + sweep.reverse;
     const bool restarts = RESETS && border < length && args.reset[border * args.batch + sequence];

@@ -9,11 +9,11 @@
 // Grid: (BLOCKS, groups of sequences, products). Products are the sweeps' own, then those between them. Sweeps come in
 // the order that data flows: backward, the top layer is the first.
 #include "channels.cuh"
-#include "product.cuh"
-#include PASS  // forward.cuh or backward.cuh
+#include PRODUCT  // product.cuh or staged.cuh
+#include PASS     // forward.cuh or backward.cuh
 
 struct Shared {
-  Overflow overflow;
+  ProductMemory product;
   Partials partials;
   Packer packer;
   TeamMemory teams;
@@ -129,7 +129,7 @@ KERNEL(THREADS) wide(const __grid_constant__ Arguments args) {
     resize_registers<LAUNCH_REGISTERS, PRODUCT_REGISTERS>();
     const bool borrowed = between && ONE_STREAM;  // forward, a step's output is published as the next step's h
     const PacketReader packets(args, borrowed ? channels_of(args, blockIdx.z - LAYERS) : slots, borrowed && !BACKWARD);
-    multiply(args, packets, shared.overflow, shared.partials, readers);
+    multiply(args, packets, shared.product, shared.partials, readers);
   } else if (SLICES > 1 && warp >= (THREADS - RELAY_THREADS) / 32) {
     resize_registers<LAUNCH_REGISTERS, RELAY_REGISTERS>();
     relay(args, threadIdx.x, shared.partials, slots);
