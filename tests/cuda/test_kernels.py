@@ -5,15 +5,15 @@ from unittest import mock
 
 import pytest
 import torch
-from support.accuracy import error
+from support.accuracy import FLOORS, error
 from support.cells import EVERY_OPERATION, PEEPHOLE, SLSTM
 from support.stacks import EVERYTHING, check_path, random_call, results
 
 import seqfuse
 from seqfuse.cells import GRU, LSTM, RNN_RELU, RNN_TANH
-from seqfuse.cuda import cost, planning, unrounded
+from seqfuse.cuda import cost, planning, source, unrounded
 from seqfuse.ops import paths
-from seqfuse.ops.recurrence import on_reference, problem_of, recurrence
+from seqfuse.ops.recurrence import on_reference, recurrence
 
 PATHS = ("cluster", "wide")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -69,9 +69,9 @@ def test_other_cells(device, path, cell):
         ("cluster", {"blocks": 1, "teams": 2}),
         ("cluster", {"blocks": 3, "teams": 1, "row_warps": 2, "depth_warps": 4}),
         ("cluster", {"blocks": 2, "gang": 2, "teams": 2}),
-        ("wide", {"units": 8, "teams": 4, "slices": 4, "staged": 0}),
+        ("wide", {"units": 8, "teams": 4, "slices": 4}),
         ("wide", {"units": 16, "gang": 2, "teams": 2, "slices": 1}),
-        ("wide", {"units": 24, "teams": 1, "gang": 1, "slices": 2, "staged": 0}),
+        ("wide", {"units": 24, "teams": 1, "gang": 1, "slices": 2}),
     ],
     ids=str,
 )
@@ -82,44 +82,51 @@ def test_tilings(device, path, wishes):
 
 
 @pytest.mark.parametrize(
-    ("cell", "dtype", "hidden", "wishes"),
+    ("cell", "dtype", "hidden", "layers", "options"),
     [
-        (LSTM, torch.float16, 44, {"staged": 4, "row_warps": 8, "teams": 2, "units": 32, "early": 0}),
-        (GRU, torch.float32, 61, {"staged": 2, "row_warps": 4, "teams": 1, "units": 32, "early": 1, "slices": 2}),
-        (LSTM, torch.bfloat16, 128, {"staged": 4, "row_warps": 4, "teams": 4, "units": 16, "slices": 1}),
+        (LSTM, torch.float16, 300, 1, {}),
+        (GRU, torch.float32, 61, 1, {"reverse": BOTH, **EVERYTHING}),
+        (RNN_RELU, torch.float32, 70, 1, {"bias": False}),
+        (LSTM, torch.bfloat16, 27, 3, {"dropout": True, **EVERYTHING}),
+        (LSTM, torch.float32, 40, 2, {}),
     ],
-    ids=["float16", "float32", "bfloat16"],
+    ids=["float16", "float32", "unbounded", "wavefront with everything", "wavefront"],
 )
-def test_staged_tiles(device, cell, dtype, hidden, wishes):
+def test_warpgroups(device, cell, dtype, hidden, layers, options):
     if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("warpgroups multiply on Hopper only")
-    stack, call = random_call(
-        cell, 3, 70 if device == "cpu" else 1100, 8, hidden, dtype=dtype, device=device, **EVERYTHING
+    steps, batch = (
+        10 if layers > 1 else 3,
+        (110 if layers == 1 else 59) if device == "cpu" else 55 * (7 + 3000 // hidden // layers),
     )
-    with preferring(**wishes):
-        check_path("wide", stack, call, grad_scale=1e-20 if dtype == torch.float32 else 1.0)
-        plan = paths.choose(problem_of(stack, call, True, True), call.input.device, "wide").plan.plans[0].launcher
-    assert plan.forward_pass.schedule.tiling.staged == plan.backward_pass.schedule.tiling.staged == wishes["staged"]
+    stack, call = random_call(cell, steps, batch, 8, hidden, dtype=dtype, device=device, layers=layers, **options)
+    if cell is RNN_RELU:
+        call = call._replace(input=call.input * torch.logspace(-9, 9, batch, device=device)[:, None])
+    with preferring(layers=layers, staged=True), mock.patch.object(source, "prepare", wraps=source.prepare) as loaded:
+        ours = check_path("wide", stack, call, training=cell is not RNN_RELU and hidden < 100)
+    assert loaded.call_args_list[0].args[0].staged
+    truth = results(on_reference, stack, call, training=False, dtype=torch.float64)["output"]
+    worst = ((ours["output"] - truth).norm(dim=(0, 2)) / truth.norm(dim=(0, 2)).clamp(min=1e-30)).max()
+    assert worst < 8 * FLOORS["tf32" if dtype == torch.float32 else dtype]
 
 
 @pytest.mark.parametrize(
     ("cell", "dtype", "wishes", "options"),
     [
-        (LSTM, torch.float16, {"slices": 1, "gang": 1, "staged": 0}, {}),
+        (LSTM, torch.float16, {"slices": 1, "gang": 1}, {}),
         (LSTM, torch.float32, {"slices": 2, "gang": 2}, dict(dropout=True, reverse=(True,), **EVERYTHING)),
         (
             GRU,
             torch.bfloat16,
-            {"slices": 2, "gang": 1, "staged": 0},
+            {"slices": 2, "gang": 1},
             dict(dropout=True, state_dtype=torch.float32, **EVERYTHING),
         ),
-        (LSTM, torch.float32, {"staged": 2, "early": 1, "slices": 2}, {"initial": True, "lengths": True}),
     ],
-    ids=["lstm", "lstm with everything", "gru with everything", "staged"],
+    ids=["lstm", "lstm with everything", "gru with everything"],
 )
 def test_wavefront(device, cell, dtype, wishes, options):
     """With enough steps for every ring to come round twice."""
-    batch = (25 if wishes.get("staged") else 13) * (1 if device == "cpu" else 14)
+    batch = 13 if device == "cpu" else 190
     with preferring(layers=3, units=16, **wishes):
         check_path("wide", *random_call(cell, 19, batch, 5, 27, dtype=dtype, device=device, layers=3, **options))
 

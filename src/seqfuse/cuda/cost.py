@@ -48,14 +48,9 @@ class Rates(NamedTuple):
     chip_row: float = 2.29
     polled_chunk: float = 23.7
     round_trip: float = 329
-    staged_turn: float = 150
-    staged_load: float = 15
-    staged_decoding: float = 20
-    warpgroup_mma: float = 4  # for each fragment of a warp
-    warpgroup_mma_tile: float = 3.5
-    staged_partial_row: float = 0.15
-    staged_kilobyte: float = 13
-    staged_round_trip: float = 330
+    staged_tile: float = 130
+    staged_fragment: float = 8.3
+    staged_scaled: float = 45
     staged_issue: float = 0.3
 
 
@@ -67,17 +62,10 @@ def _slowest(*times: float) -> float:
     return sum(time**8 for time in times) ** (1 / 8)
 
 
-def _staged_product_time(tiling: Tiling, rates: Rates) -> float:
-    work = tiling.work
-    turn = rates.staged_turn + tiling.fragments * (rates.warpgroup_mma + rates.warpgroup_mma_tile * tiling.staged)
-    loads = tiling.loads * (rates.staged_load + rates.staged_decoding * (work.scaled and work.backward))
-    return turn / tiling.staged + loads + rates.staged_partial_row * 128 * tiling.strips
-
-
 def _product_time(tiling: Tiling, rates: Rates) -> float:
     """For each tile."""
     if tiling.staged:
-        return _staged_product_time(tiling, rates)
+        return rates.staged_tile + rates.staged_fragment * tiling.fragments + rates.staged_scaled * tiling.work.scaled
     work, warps = tiling.work, tiling.product_threads // WARP
     time = rates.product / tiling.gang + tiling.fragments * (rates.mma * warps / 4 + rates.lone_mma * (warps == 4))
     time += warps * (
@@ -114,21 +102,15 @@ def step_time(problem: Problem, schedule: Schedule, gpu: Gpu, rates: Rates = RAT
     else:
         hop = rates.chip_hop + rates.chip_hop_block * tiling.blocks + rates.mail_hop * (tiling.slices > 1)
         hop += rates.polled_chunk * tiling.loads + rates.chip_row * tiling.rows
-        if tiling.staged:
-            travel = rates.staged_kilobyte * kilobytes
-            fetch = rates.staged_round_trip / tiling.staged + (0 if tiling.early else travel + product)
-        else:
-            travel = rates.chip_kilobyte * kilobytes * tiling.row_warps
-            in_flight = tiling.early if tiling.gang == 1 else tiling.gang
-            fetch = rates.round_trip / in_flight if in_flight else rates.round_trip + product
-    together = tiling.staged or tiling.gang
+        travel = rates.chip_kilobyte * kilobytes * (1 if tiling.staged else tiling.row_warps)
+        in_flight = tiling.early if tiling.together == 1 else tiling.together
+        fetch = rates.round_trip / in_flight if in_flight else rates.round_trip + product
     issue = (rates.staged_issue if tiling.staged else rates.product_issue) * product
     issue += rates.cell_issue * cell * min(1, tiling.units / 32)
-    team = cell / min(tiling.teams, schedule.tiles)
-    team += rates.handover * product * (tiling.teams == tiling.gang and not tiling.staged)
-    busiest = _slowest(issue, team, travel, fetch, product * bool(tiling.staged))
-    alone = hop + together * (travel + product) + (rates.cell_on_path + ceil_div(together, tiling.teams) - 1) * cell
-    loop = _slowest(alone + rates.queue * (schedule.tiles - together) * busiest, schedule.tiles * busiest) / 1e3
+    team = cell / min(tiling.teams, schedule.tiles) + rates.handover * product * (tiling.teams == tiling.gang)
+    busiest = _slowest(issue, team, travel, fetch, product * tiling.staged)
+    alone = hop + tiling.together * (travel + product) + rates.cell_on_path * cell
+    loop = _slowest(alone + rates.queue * (schedule.tiles - tiling.together) * busiest, schedule.tiles * busiest) / 1e3
     rows = 2 * work.cell.slots + work.cell.states + 1 if work.tape else work.cell.gates + 1
     memory = rows * work.hidden * problem.batch * problem.directions * work.layers * work.dtype.itemsize / _MEMORY_BYTES
     return _slowest(loop * _waves(problem, schedule, gpu), memory)

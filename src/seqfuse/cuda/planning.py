@@ -18,35 +18,31 @@ _TILE_CAPACITIES = (1, 2, 4, 6, 8, 12, 16)  # batches share these few kernels
 _fitted = functools.lru_cache(65536)(Tiling.fitted)
 
 
-def _by_warps(plain: Tiling, gang: int) -> Iterator[Tiling]:
+def _tilings(plain: Tiling, together: int, gpu: Gpu) -> Iterator[Tiling]:
+    """Those that multiply so many tiles `together`."""
     # With few tiles, packets that were asked for early would not have been written yet.
-    early_turns = (0,) if plain.clustered or plain.tiles == 1 or gang > 1 else (0, 1) if plain.tiles < 6 else (0, 1, 2)
+    early_turns = (
+        (0,) if plain.clustered or plain.tiles == 1 or together > 1 else (0, 1) if plain.tiles < 6 else (0, 1, 2)
+    )
     for (rows, parts), teams, early in itertools.product(_WARPS, (1, 2, 4), early_turns):
-        if gang <= teams <= plain.tiles and (rows <= 2 or plain.clustered):
-            yield replace(plain, row_warps=rows, depth_warps=parts, teams=teams, early=early, gang=gang)
-
-
-def _by_warpgroups(plain: Tiling, staged: int) -> Iterator[Tiling]:
-    for (rows, parts), teams, early in itertools.product(((4, 2), (8, 1)), (1, 2, 4), (0, 1)):
-        tiling = replace(plain, row_warps=rows, depth_warps=parts, teams=teams, early=early, staged=staged)
-        if teams <= staged and plain.tiles > early * staged and (parts == 1 or tiling.chunks % 2 == 0):
-            yield tiling
+        if together <= teams <= plain.tiles and (rows <= 2 or plain.clustered):
+            yield replace(plain, row_warps=rows, depth_warps=parts, teams=teams, early=early, gang=together)
+    # Warpgroups gain nothing with fewer tiles, nor backward, where they leave registers for only one team.
+    if together == 2 and plain.tiles >= 8 and gpu.capability == (9, 0) and not (plain.clustered or plain.work.backward):
+        yield replace(plain, row_warps=8, depth_warps=1, teams=2, staged=True)
 
 
 def schedules(
     problem: Problem, work: Work, gpu: Gpu, clustered: bool, units: int, slices: int, groups: int, at_once: int
 ) -> Iterator[Schedule]:
     """The ways to run the batch in up to this many groups, on blocks of this many units."""
-    ways: list[tuple[Callable[[Tiling, int], Iterator[Tiling]], int]] = [(_by_warps, 1), (_by_warps, 2)]
-    if gpu.capability == (9, 0) and not clustered:
-        ways += [(_by_warpgroups, 2), (_by_warpgroups, 4)]
-    for tilings, together in ways:
+    for together in (1, 2):
         tiles = round_up(ceil_div(problem.batch, 8 * groups), together)
         width = ceil_div(problem.batch, tiles * groups)
         capacity = next((size for size in _TILE_CAPACITIES if size >= tiles), None)
-        if capacity is None or problem.batch <= 8 * groups * (together // 2):
-            continue
-        for tiling in tilings(Tiling(work, clustered, units, 0, 0, 0, capacity, slices), together):
+        if capacity is None or (together > 1 and problem.batch <= 8 * groups):
+            return
+        for tiling in _tilings(Tiling(work, clustered, units, 0, 0, 0, capacity, slices), together, gpu):
             if fitted := _fitted(tiling, gpu):
                 yield Schedule(fitted, ceil_div(problem.batch, tiles * width), tiles, width, at_once)
 

@@ -74,8 +74,8 @@ class Tiling:
     tiles: int  # at most
     slices: int = 1
     early: int = 0  # turns by which packets are asked for early; each takes a set of registers
-    gang: int = 1  # tiles that are multiplied at once
-    staged: int = 0  # likewise, by warpgroups and through shared memory
+    gang: int = 1  # tiles that a warp multiplies at once
+    staged: bool = False  # do warpgroups multiply, two tiles at once? kernels/staged.cuh
     # Set by `fitted`.
     held: int = 0
     ahead: int = 4
@@ -106,9 +106,14 @@ class Tiling:
         return self.strips * self.chunks * 2
 
     @property
+    def together(self) -> int:
+        """The tiles that are multiplied at once."""
+        return 2 if self.staged else self.gang
+
+    @property
     def loads(self) -> int:
         """The packets that a lane fetches of each tile."""
-        return ceil_div(self.depth_warps * self.chunks, 8) if self.staged else self.chunks
+        return ceil_div(self.chunks, 8) if self.staged else self.chunks
 
     @property
     def lead(self) -> int:
@@ -168,15 +173,14 @@ class Tiling:
             (self.tiles if self.tiles > self.teams else 1) * self.team_threads * (8 * (cell.states + work.masked) + 4)
         )
         fetched = cell.slots + cell.states + 1 if work.backward else cell.gates
-        ring = self.ahead * seats * (fetched * pair + 4 * (work.resets + 2 * work.dropout))
-        stages = 2048 * (4 * self.loads * self.staged + 1) + 2048 if self.staged else 0
+        ring = self.ahead * seats * (fetched * pair + 12 * work.resets + 8 * work.dropout)
+        stages = 2048 * (8 * self.loads + 2) if self.staged else 0
         return inboxes + stages + overflow + partials + packer + carried + ring + 512
 
     def _product_registers(self) -> int:
         """What a thread that multiplies needs besides its weights."""
         if self.staged:
-            packets, sums = 4 * self.loads * self.staged, 4 * self.strips * self.staged
-            return (packets + sums if self.early else max(packets, sums + 8)) + 24
+            return 8 * self.loads + 32
         sums = 16 if self.strips % (4 // self.gang) == 0 else 4 * max(self.strips, 4)
         scales = self.chunks + 8 if self.work.scaled else 0
         return (
@@ -210,7 +214,7 @@ class Tiling:
         if registers.product < besides or registers.cell < min(cell, 80):
             return None
         held = min(self.fragments, (registers.product - besides) // 4)
-        if self.staged and held < self.fragments:
+        if self.staged and (held < self.fragments or self.strips > 1):
             return None
         for ahead in (4, 2):
             tiling = replace(self, held=held, ahead=ahead, registers=registers)

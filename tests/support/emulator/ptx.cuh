@@ -104,15 +104,15 @@ inline void show_to_tensor_cores() {}
 inline void begin_warpgroup_mmas() {}
 inline void await_warpgroup_mmas() {}
 
-template <bool BFLOAT, int N>
-void warpgroup_mma(float (&sums)[4 * N], Words a, u64 operand, bool adds) {
-  if (!adds) std::fill_n(sums, 4 * N, 0.0f);
+template <bool BFLOAT>
+void warpgroup_mma(float (&sums)[2][4], Words a, u64 operand, bool adds) {
+  if (!adds) std::memset(sums, 0, sizeof sums);
   const u32 column = threadIdx.x % 32 / 4;
-  for (int tile = 0; tile < N; ++tile) {
+  for (int tile = 0; tile < 2; ++tile) {
     const auto word = [&](u64 packet) {
       return static_cast<Words*>(shared_memory())[(packet ^ column) + 64 * tile + 8 * column][threadIdx.x % 4];
     };
-    mma<BFLOAT>(reinterpret_cast<float (&)[4]>(sums[4 * tile]), a, word(operand), word(operand + 1));
+    mma<BFLOAT>(sums[tile], a, word(operand), word(operand + 1));
   }
 }
 

@@ -104,25 +104,17 @@ INLINE void await_warpgroup_mmas() {
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
-// For each warp, what `mma` does for each of N tiles. Unless it `adds`, it overwrites the sums.
-template <bool BFLOAT, int N>
-INLINE void warpgroup_mma(float (&sums)[4 * N], Words a, u64 operand, bool adds) {
-#define SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define MMA(columns, type, operands, last, ...)                                                             \
-  asm volatile("{.reg .pred adds; setp.ne.u32 adds, " last ", 0; wgmma.mma_async.sync.aligned.m64n" columns \
-               "k16.f32." type "." type " " operands ", adds, 1, 1, 0;}"                                    \
-               : __VA_ARGS__                                                                                \
+// For each warp, what `mma` does for each of two tiles. Unless it `adds`, it overwrites the sums.
+template <bool BFLOAT>
+INLINE void warpgroup_mma(float (&sums)[2][4], Words a, u64 operand, bool adds) {
+#define SUMS(tile) "+f"(sums[tile][0]), "+f"(sums[tile][1]), "+f"(sums[tile][2]), "+f"(sums[tile][3])
+#define MMA(type)                                                                                                      \
+  asm volatile("{.reg .pred adds; setp.ne.u32 adds, %13, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32." type "." type \
+               " {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, adds, 1, 1, 0;}"                                     \
+               : SUMS(0), SUMS(1)                                                                                      \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(operand), "r"(u32{adds}))
-#define TWO(type) MMA("16", type, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", "%13", SUMS(0), SUMS(4))
-#define FOUR(type)                                                                                                   \
-  MMA("32", type, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20", "%21", SUMS(0), \
-      SUMS(4), SUMS(8), SUMS(12))
-  if constexpr (N == 2 && BFLOAT) TWO("bf16");
-  else if constexpr (N == 2) TWO("f16");
-  else if constexpr (BFLOAT) FOUR("bf16");
-  else FOUR("f16");
-#undef FOUR
-#undef TWO
+  if constexpr (BFLOAT) MMA("bf16");
+  else MMA("f16");
 #undef MMA
 #undef SUMS
 }

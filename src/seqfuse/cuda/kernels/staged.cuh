@@ -1,15 +1,15 @@
-// What takes the place of product.cuh for many sequences on Hopper: warpgroups multiply STAGED tiles at a time.
+// What takes the place of product.cuh for many sequences on Hopper: two warpgroups multiply two tiles at a time.
 //
-// Each of the eight warps fetches one sequence of every tile into shared memory, where all of them read it. So a packet
-// leaves L2 once for a block, and a warp can run along the whole inner axis, which leaves far fewer partial sums.
+// Each of the eight warps fetches one sequence of both tiles into shared memory, where all of them read it. So a packet
+// leaves L2 once for a block, and a warp runs along the whole inner axis, which leaves no partial sums to add up.
 #pragma once
 #include "partials.cuh"
 
-static_assert(PRODUCT_WARPS == 8 && HELD == FRAGMENTS && STAGED % TEAMS == 0 && (DEPTH_WARPS == 1 || CHUNKS % 2 == 0));
+static_assert(!BACKWARD && ROW_WARPS == 8 && DEPTH_WARPS == 1 && STRIPS == 1 && HELD == FRAGMENTS && TEAMS == 2);
 
 struct alignas(1024) Stage {
-  Packet packets[4 * LOADS][STAGED][64];  // as `swizzled_operand` describes
-  Pair scales[STAGED][4];                 // of each sequence
+  Packet packets[4 * LOADS][2][64];  // as `swizzled_operand` describes
+  Pair scales[2][4];                 // of each sequence
 };
 
 // Two stages are enough: a warp fills one again after a barrier that no warp reaches before it has multiplied.
@@ -18,9 +18,9 @@ struct ProductMemory {
   Overflow overflow;
 };
 
-INLINE void fill(Stage& stage, const Packet (&packets)[STAGED * LOADS]) {
+INLINE void fill(Stage& stage, const Packet (&packets)[2 * LOADS]) {
   const u32 lane = threadIdx.x % 32, column = threadIdx.x / 32;
-  UNROLLED(tile, STAGED) {
+  UNROLLED(tile, 2) {
     Packet own[LOADS];
     UNROLLED(i, LOADS) own[i] = packets[tile * LOADS + i];
     const float scale = align_scales<32>(own);
@@ -30,56 +30,51 @@ INLINE void fill(Stage& stage, const Packet (&packets)[STAGED * LOADS]) {
   show_to_tensor_cores();
 }
 
-INLINE void times(const Weights& weights, const Stage& stage, u32 depth_warp, float (&sums)[STRIPS][4 * STAGED]) {
-  const u64 operand = swizzled_operand(stage.packets[depth_warp * CHUNKS / 2]);
+INLINE void times(const Weights& weights, const Stage& stage, float (&sums)[2][4]) {
+  const u64 operand = swizzled_operand(stage.packets);
   begin_warpgroup_mmas();
-  UNROLLED(k, 2 * CHUNKS)
-    UNROLLED(strip, STRIPS) {
-      const u32 packet = k / 4 * STAGED * 64 + k % 4 * 2;
-      warpgroup_mma<BFLOAT, STAGED>(sums[strip], weights.fragment(k / 2, k % 2, strip), operand + packet, k > 0);
-    }
-  await_warpgroup_mmas();
-  UNROLLED(strip, STRIPS)
-    UNROLLED(i, 4 * STAGED) settle(sums[strip][i]);
-}
-
-// Hands each tile's sums to its team. `count` turns came before this one.
-INLINE void deliver(Partials& partials, u32 count, const float (&sums)[STRIPS][4 * STAGED], const Stage& stage,
-                    float weight_scale, int readers) {
-  UNROLLED(tile, STAGED) {
-    const u32 bin = tile % TEAMS, uses = count * (STAGED / TEAMS) + tile / TEAMS;
-    const Pair scales = SCALED ? stage.scales[tile][threadIdx.x % 4] * both(weight_scale) : both(1.0f);
-    partials.claim(bin, ~uses & 1);
-    UNROLLED(twins, STRIPS / TWINS)
-      UNROLLED(s, 2) {
-        Vector<Pair, TWINS> rows;
-        UNROLLED(twin, TWINS)
-          UNROLLED(row, 2) rows[twin][row] = sums[twins * TWINS + twin][4 * tile + 2 * row + s] * scales[s];
-        partials.put(bin, Partials::first_place(Lane()), s, twins * TWINS * 16, rows);
-      }
-    partials.announce(bin, readers);
+  UNROLLED(k, FRAGMENTS) {
+    const u32 packet = k / 4 * 2 * 64 + k % 4 * 2;
+    warpgroup_mma<BFLOAT>(sums, weights.fragment(k / 2, k % 2, 0), operand + packet, k > 0);
   }
+  await_warpgroup_mmas();
+  UNROLLED(i, 8) settle(sums[i / 4][i % 4]);
 }
 
 template <class Source>
 INLINE void multiply(const Arguments& args, const Source& source, ProductMemory& memory, Partials& partials,
                      int readers) {
-  const u32 depth_warp = warp_index() / ROW_WARPS;
+  u32 place = Partials::first_place(Lane());
+  settle(place);
   const Weights weights(args.fragments[blockIdx.z * BLOCKS + blockIdx.x], memory.overflow);
-  Packet packets[STAGED * LOADS];
-  source.ask({0, 0}, packets);
-  u32 count = 0;
-  for (Turn turn = {0, 0}; turn.step < args.steps; ++count) {
-    Stage& stage = memory.stages[count % 2];
-    source.take(turn, packets);
-    fill(stage, packets);
-    turn = turn.next(0, STAGED, args.tiles);
-    if constexpr (EARLY) source.ask(turn, packets);  // ahead of the barrier, or the assembler puts the loads off
+  Packet packets[2 * LOADS];
+  Turn turn = {0, 0};
+  source.ask(turn, packets);
+  source.take(turn, packets);
+  fill(memory.stages[0], packets);
+
+  // The assembler puts loads off until after the product unless a barrier follows them, and waits for them too soon
+  // unless they are taken in the same round of the loop.
+  const auto run = [&](auto constant) {
+    constexpr int parity = decltype(constant)::VALUE;
+    const Stage& stage = memory.stages[parity];
+    turn = turn.next(0, 2, args.tiles);
+    source.ask(turn, packets);
     wait_at(1 + TEAMS, PRODUCT_THREADS);
 
-    float sums[STRIPS][4 * STAGED];
-    times(weights, stage, depth_warp, sums);
-    deliver(partials, count, sums, stage, weights.scale, readers);
-    if constexpr (!EARLY) source.ask(turn, packets);
+    float sums[2][4];
+    times(weights, stage, sums);
+    UNROLLED(tile, 2) {
+      const Pair scales = SCALED ? stage.scales[tile][threadIdx.x % 4] * both(weights.scale) : both(1.0f);
+      partials.claim(tile, !parity);
+      UNROLLED(s, 2) partials.put(tile, place, s, 0, Pair{sums[tile][s], sums[tile][2 + s]} * both(scales[s]));
+      partials.announce(tile, readers);
+    }
+    if (turn.step == args.steps) return false;
+    source.take(turn, packets);
+    fill(memory.stages[!parity], packets);
+    return true;
+  };
+  while (run(Constant<0>()) && run(Constant<1>())) {
   }
 }

@@ -116,9 +116,16 @@ struct Fetched {
 // Fetches each turn's inputs AHEAD turns early. A thread reads only what it fetched itself, so nothing synchronises.
 class Prefetcher {
  public:
+  // Worked out with the fetch, since the assembler would move that work between a turn's product and its packets.
+  struct alignas(8) Border {
+    u32 time;  // past every length if no step follows
+    u32 bits;  // those of its `reset` in the word that was fetched
+  };
+
   struct Slot {
     Stored<Real> values[FETCHED][CELL_THREADS];
     u32 bytes[at_least_one(RESETS + 2 * DROPOUT)][RESETS || DROPOUT ? CELL_THREADS : 2];
+    Border borders[RESETS ? CELL_THREADS : 1];
   };
 
   const Rows<Real> gates, output;
@@ -144,8 +151,10 @@ class Prefetcher {
     if (idle()) return fetched;
     wait_for_copies<AHEAD - 1>();
     UNROLLED(i, FETCHED) fetched.values[i] = widen<Real>(ring[slot].values[i][strands.seat.thread]);
-    if constexpr (RESETS)
-      fetched.restarts = (strands.border_after(turn) - 1 < length - 1) & (length > 0) & byte(0, reset(turn));
+    if constexpr (RESETS) {
+      const Border border = ring[slot].borders[strands.seat.thread];
+      fetched.restarts = (border.time < length) & ((ring[slot].bytes[0][strands.seat.thread] & border.bits) != 0);
+    }
     if (DROPOUT && strands.sweep.keep) {
       UNROLLED(i, 2) fetched.dropout[i] = byte(RESETS + i, keep(turn) + i) ? strands.args.keep_scale : 0.0f;
     }
@@ -160,7 +169,7 @@ class Prefetcher {
       if (BACKWARD || !fed)
         UNROLLED(i, FETCHED - BACKWARD) fetch(i, gates[row] + i * PITCH);
       if (BACKWARD && strands.sweep.output) fetch(TAPE_ROWS, output[row]);
-      if (RESETS) fetch_byte(0, reset(coming), strands.args.reset + all_rows());
+      if constexpr (RESETS) fetch_reset();
       if (DROPOUT && strands.sweep.keep)
         UNROLLED(i, 2)
           if (strands.seat.has_unit(i))
@@ -175,9 +184,6 @@ class Prefetcher {
   INLINE bool idle() const { return fed && !BACKWARD && !RESETS && !DROPOUT; }
 
   INLINE u64 all_rows() const { return strands.args.steps * strands.args.batch; }
-  INLINE const u8* reset(Turn turn) const {
-    return strands.args.reset + (strands.border_after(turn) * strands.args.batch + strands.sequence(turn.tile));
-  }
   INLINE const u8* keep(Turn turn) const {
     return strands.sweep.keep + static_cast<u64>(strands.row(turn)) * HIDDEN + strands.seat.unit;
   }
@@ -194,6 +200,14 @@ class Prefetcher {
     if (word + 4 <= end) copy_async(&to, reinterpret_cast<const u32*>(word));
     else to = *place << 8 * within_word(place);
   }
+
+  INLINE void fetch_reset() {
+    const u32 time = strands.border_after(coming);
+    const u8* place = strands.args.reset + (time * strands.args.batch + strands.sequence(coming.tile));
+    fetch_byte(0, place, strands.args.reset + all_rows());
+    ring[slot].borders[strands.seat.thread] = {time ? time : ~0u, 0xffu << 8 * within_word(place)};
+  }
+
   INLINE bool byte(int i, const u8* place) const {
     return ring[slot].bytes[i][strands.seat.thread] >> 8 * within_word(place) & 0xff;
   }

@@ -16,7 +16,7 @@ constexpr int FRAGMENTS = STRIPS * CHUNKS * 2;
 INLINE int fragment_index(int chunk, int half, int strip) { return (2 * chunk + half) * STRIPS + strip; }
 
 // The packets that a lane fetches of each tile.
-constexpr int LOADS = STAGED ? ceil_div(DEPTH_WARPS * CHUNKS, 8) : CHUNKS;
+constexpr int LOADS = STAGED ? ceil_div(CHUNKS, 8) : CHUNKS;
 
 // A block's weights as prepare.cu leaves them. Those of a float32 layer are scaled, by one power of two for each warp.
 struct Fragments {
@@ -61,8 +61,8 @@ struct Lane {
   }
   INLINE u32 place(int load, u32 width) const {
     if constexpr (STAGED) {
-      const u32 own = 32 * load + thread % 32, first = blockIdx.x % SLICES * SLICE_PACKETS;
-      return packet_place(first + (own < SLICE_PACKETS ? own : 0), min(thread / 32, width - 1));
+      const u32 own = 32 * load + thread % 32;
+      return packet_place(own < PACKETS ? own : 0, min(thread / 32, width - 1));
     }
     const u32 own = min(column, width - 1);
     return EVEN ? packet_place(packet(0), own) + load * 32 : packet_place(packet(load), own);
