@@ -22,7 +22,7 @@ class Rates(NamedTuple):
     lone_mma: float = 0.62  # more, where no second warp shares the scheduler
     overflow_fragment: float = 1.14
     chunk: float = 2.64
-    partial_row: float = 0.163
+    partial_row: float = 0.147
     ganged_partial_row: float = 0.199
     decoded_chunk: float = 13.3
     cell: float = 120
@@ -34,14 +34,14 @@ class Rates(NamedTuple):
     cell_wavefront: float = 13.7
     cell_crowding: float = 0.71  # a share, for each warp that a team has on a scheduler
     cell_on_path: float = 0.585  # the share that comes between receiving and publishing
-    product_issue: float = 1.17  # the shares of each stage's time in which a scheduler can do nothing else
+    product_issue: float = 1.29  # the shares of each stage's time in which a scheduler can do nothing else
     cell_issue: float = 0.705
     handover: float = 1.1  # the share of the product's time that a lone team cannot overlap
     queue: float = 0.396  # the share of each other tile's turn that a tile waits for
     block_hop: float = 14.7
     cluster_hop: float = 169
     cluster_kilobyte: float = 67.1
-    chip_hop: float = 293
+    chip_hop: float = 366
     chip_hop_block: float = 2.86
     mail_hop: float = 628
     chip_kilobyte: float = 13.2

@@ -15,6 +15,7 @@ Candidates = Callable[[Problem, Work, Gpu], Iterable[Schedule]]
 
 _WARPS = ((1, 4), (2, 2), (4, 1), (1, 8), (2, 4), (4, 2), (8, 1))  # across the rows, and across the inner axis
 _TILE_CAPACITIES = (1, 2, 4, 6, 8, 12, 16)  # batches share these few kernels
+_LEAST_STAGED_HIDDEN = 256
 _fitted = functools.lru_cache(65536)(Tiling.fitted)
 
 
@@ -27,8 +28,9 @@ def _tilings(plain: Tiling, together: int, gpu: Gpu) -> Iterator[Tiling]:
     for (rows, parts), teams, early in itertools.product(_WARPS, (1, 2, 4), early_turns):
         if together <= teams <= plain.tiles and (rows <= 2 or plain.clustered):
             yield replace(plain, row_warps=rows, depth_warps=parts, teams=teams, early=early, gang=together)
-    # Warpgroups gain nothing with fewer tiles, nor backward, where they leave registers for only one team.
-    if together == 2 and plain.tiles >= 8 and gpu.capability == (9, 0) and not (plain.clustered or plain.work.backward):
+    # Warpgroups gain nothing on less work, nor backward, where they leave registers for only one team.
+    much_work = together == 2 and plain.tiles >= 8 and plain.work.hidden >= _LEAST_STAGED_HIDDEN
+    if much_work and gpu.capability == (9, 0) and not (plain.clustered or plain.work.backward):
         yield replace(plain, row_warps=8, depth_warps=1, teams=2, staged=True)
 
 
