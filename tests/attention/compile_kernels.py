@@ -24,7 +24,7 @@ def multiply(rows, columns, activation):
     )
     if fused := linear.product(rows, columns, 64, activation, -1):
         fused(out, x, weight, weight[:, 0], out)
-    linear.backward(rows, columns, activation, True, -1)(out, out)
+    linear.backward(rows, columns, activation, True, -1, out.dtype)(out, out)
 
 
 gpu = getattr(gpus, sys.argv[1])

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from seqfuse.core.memory import allocator
+
 # Names and numbers from cublasLt.h.
 _DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
 _COMPUTE_32F, _COMPUTE_32F_FAST_TF32 = 68, 77
@@ -129,7 +131,7 @@ class _OnGpu:
         if not found.value:
             raise RuntimeError(f"cuBLASLt has no algorithm for {shape}")
 
-        self._workspace_bytes = best.workspace
+        self._new_workspace = allocator((best.workspace,), torch.uint8, device) if best.workspace else None
         self._a, self._b, self._out, self._workspace, self._stream = (c_void_p() for _ in range(5))
         self._multiply = functools.partial(
             _library().cublasLtMatmul,
@@ -162,8 +164,8 @@ class _OnGpu:
             if bias is not None and bias.data_ptr() != self._bias.value:
                 self._bias.value = bias.data_ptr()
                 self._set_bias()
-            if self._workspace_bytes:
-                workspace = out.new_empty(self._workspace_bytes, dtype=torch.uint8)
+            if self._new_workspace:
+                workspace = self._new_workspace()
                 self._workspace.value = workspace.data_ptr()
             status = self._multiply()
         if status:

@@ -14,6 +14,7 @@ from torch import Tensor
 from seqfuse.core import attention as meaning
 from seqfuse.core import trail
 from seqfuse.core.attention import Masks, Rule
+from seqfuse.core.memory import allocator
 from seqfuse.ops import attention, attention_vendor, eager, linear
 from seqfuse.ops.linear import Products, dense
 from seqfuse.ops.opaque import opaque
@@ -41,8 +42,8 @@ class _Plan:
         batch, tokens = (outer, inner) if batch_first else (inner, outer)
         self._rule, self._heads, self._batch_first = rule, heads, batch_first
         self._head_shape = (batch, heads, tokens, embed // heads)
-        self._like_x, self._like_qkv = (eager.allocator((outer, inner, n * embed), dtype, device) for n in (1, 3))
-        self._own = attention.own_path("cuda").Packed(batch, tokens, embed, heads, batch_first, rule)
+        self._like_x, self._like_qkv = (allocator((outer, inner, n * embed), dtype, device) for n in (1, 3))
+        self._own = attention.own_path("cuda").Packed(batch, tokens, embed, heads, batch_first, rule, device)
         self._in = Products(outer * inner, 3 * embed, embed, parameters[1] is not None, dtype, tf32, device)
         self._out = Products(outer * inner, embed, embed, parameters[3] is not None, dtype, tf32, device)
         self._project_in, self._project_out = self._in.quickest_forward(), self._out.quickest_forward()

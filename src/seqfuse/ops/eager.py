@@ -74,18 +74,6 @@ def autocast(*tensors: Any) -> Sequence[Any]:
     return [t.to(dtype) if t is not None and t.dtype in eligible else t for t in tensors]
 
 
-def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: int) -> Callable[[], Tensor]:
-    """`torch.empty` for DIRECT calls, by the route around the dispatcher that torch.compile's own code takes."""
-    strides, guards = torch.empty(shape, device="meta").stride(), torch._C._dynamo.guards
-
-    def empty() -> Tensor:
-        if device >= 0 and device == torch._C._cuda_getDevice():
-            return guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
-        return torch.empty(shape, dtype=dtype, device=device if device >= 0 else "cpu")
-
-    return empty
-
-
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` for DIRECT calls, without its search for function transforms, which `mode` has ruled out."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

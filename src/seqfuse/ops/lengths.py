@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from seqfuse.core.memory import allocator
 from seqfuse.ops import eager
 
 MOST_IN_A_LAUNCH = 500
@@ -21,7 +22,7 @@ class Unchecked(NamedTuple):
 @functools.lru_cache(1024)
 def _writer(batch: int, device: int) -> Any:
     cuda = importlib.import_module("seqfuse.cuda.lengths")  # on first use, since it needs CUDA's bindings
-    return cuda.Writer(batch, device, eager.allocator((batch,), torch.int32, device))
+    return cuda.Writer(batch, device, allocator((batch,), torch.int32, device))
 
 
 def from_host(values: list[int], steps: int, input: Tensor) -> Tensor:

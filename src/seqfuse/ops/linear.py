@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqfuse.core import blas
+from seqfuse.core.memory import allocator
 from seqfuse.ops import eager
 from seqfuse.ops.opaque import opaque
 
@@ -79,7 +80,7 @@ class Products:
     def __init__(self, rows: int, columns: int, depth: int, bias: bool, *kind: Any) -> None:
         """`kind` is the dtype, whether TF32 is allowed, and the device."""
         self._sizes, self._bias, self._kind = (rows, columns, depth), bias, kind
-        self._like_weight = eager.allocator((columns, depth), kind[0], kind[2])
+        self._like_weight = allocator((columns, depth), kind[0], kind[2])
         self._x, self._weight = blas.Matrix(rows, depth, depth), blas.Matrix(columns, depth, depth)
         self._grad = blas.Matrix(rows, columns, columns)
 
@@ -108,7 +109,7 @@ class Products:
 
     @functools.cached_property
     def _for_bias(self) -> Any:
-        return _kernels().Backward(*self._sizes[:2], None, True, self._kind[2])
+        return _kernels().Backward(*self._sizes[:2], None, True, self._kind[2], self._kind[0])
 
     def backward(self, grad: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool], like_x: Any = None) -> Any:
         """The wanted gradients of input, weight and bias. `like_x` is an allocator for the first."""

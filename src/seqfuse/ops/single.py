@@ -13,7 +13,7 @@ from torch._C._dynamo.guards import TensorGuards
 from seqfuse.core import trail
 from seqfuse.ops import eager, paths, single_library, single_passes, switches
 from seqfuse.ops.opaque import opaque
-from seqfuse.ops.single_passes import Choice
+from seqfuse.ops.single_passes import Choice, Passes
 
 _MOST_KNOWN, _MOST_ALIKE = 4096, 15
 # Each with a test, in C++, that tensors have the types, dtypes, devices, shapes, strides and `requires_grad` it had.
@@ -22,10 +22,9 @@ known: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Choice]]] = {}
 
 class _SingleStep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, cell: str, choice: Any, *operands: Any) -> tuple[Tensor, ...]:
-        following, tape = single_passes.allocate(choice.problem, operands)
-        choice.plan.forward(operands, following, tape)
-        ctx.constants = cell, choice
+    def forward(ctx: Any, cell: str, passes: Passes, *operands: Any) -> tuple[Tensor, ...]:
+        following, tape = passes.forward(operands)
+        ctx.constants = cell, passes
         ctx.save_for_backward(*operands, tape)
         ctx.set_materialize_grads(False)
         return following
@@ -33,12 +32,12 @@ class _SingleStep(torch.autograd.Function):
     @staticmethod
     @opaque
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (cell, choice), wanted = ctx.constants, ctx.needs_input_grad[2:]
+        (cell, passes), wanted = ctx.constants, ctx.needs_input_grad[2:]
         # A saved-tensor hook may give back other strides than it took.
         *operands, tape = single_passes.dense(ctx.saved_tensors)
         if single_library.needs_reference(grads):
             return None, None, *single_library.reference_gradients(cell, operands, grads, wanted)
-        return None, None, *single_passes.backward(choice.plan, choice.problem, operands, tape, grads, wanted)
+        return None, None, *passes.backward(operands, tape, grads, wanted)
 
 
 _apply = eager.direct_apply(_SingleStep)
@@ -67,7 +66,7 @@ def _checked(cell: str, operands: Sequence[Any], key: tuple[Any, ...], tensors: 
     single_passes.check(cell, operands)
     problem = single_passes.problem_of(cell, operands, eager.needs_grad(*operands))
     if operands[0].numel() == 0 or operands[-1].numel() == 0:
-        return Choice("reference", None, "the input is empty", problem)
+        return Choice("reference", None, "the input is empty", problem.training)
     choice = single_passes.choose(problem, operands[0].device, trail.local.forced)
     if len(known) >= _MOST_KNOWN:
         known.clear()
@@ -94,13 +93,9 @@ def single_step(cell: str, operands: Sequence[Any]) -> tuple[Tensor, ...]:
         if not all(tensor.is_contiguous() for tensor in tensors):
             return single_step(cell, single_passes.dense(operands))
         choice = _checked(cell, operands, key, tensors)
-    path, plan, reason, problem = choice
-    if plan is None:
+    path, passes, reason, training = choice
+    if passes is None:
         return _on_reference(cell, operands, reason)
     if local.notes is not None:
         trail.note(path, reason)
-    if problem.training:
-        return _apply(cell, choice, *operands)
-    following, _ = single_passes.allocate(problem, operands)
-    plan.forward(operands, following, None)
-    return following
+    return _apply(cell, passes, *operands) if training else passes.forward(operands)[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 from seqfuse.core import trail
 from seqfuse.core.single import FIRST_STATE
 from seqfuse.ops import eager, single_passes
-from seqfuse.ops.single_passes import CELLS
+from seqfuse.ops.single_passes import CELLS, Passes
 
 _CALL = (
     "str cell, Tensor input, Tensor? hidden, Tensor? weight_ih, Tensor? weight_hh, Tensor? bias_ih, Tensor? bias_hh, "
@@ -26,7 +26,7 @@ _library.define(
 def has_kernels(cell: str, dtype: torch.dtype, device: torch.device) -> bool:
     operands = [torch.empty((1, 1), dtype=dtype, device="meta")] * 2 + [None] * 4
     problem = single_passes.problem_of(cell, operands + operands[:1], training=False)
-    return single_passes.choose(problem, device, None).plan is not None
+    return single_passes.choose(problem, device, None).passes is not None
 
 
 # What `torch.compiler.assume_constant_result` does, without its import of dynamo.
@@ -52,13 +52,13 @@ def _fake_forward(cell: str, *arguments: Any) -> list[Tensor]:
     return following + [operands[0].new_empty(problem.tape_shape)] if problem.training else following
 
 
-def _planned(cell: str, operands: Sequence[Any], training: bool) -> tuple[Any, Any]:
+def _planned(cell: str, operands: Sequence[Any], training: bool) -> Passes:
     problem = single_passes.problem_of(cell, operands, training)
-    path, plan, reason, _ = single_passes.choose(problem, operands[0].device, None)
-    if plan is None:
+    path, passes, reason, _ = single_passes.choose(problem, operands[0].device, None)
+    if passes is None:
         raise RuntimeError(f"this program was saved where a kernel ran its {cell} step, but here {reason}")
     trail.note(path, reason)
-    return plan, problem
+    return passes
 
 
 def _forward(cell: str, *arguments: Any) -> list[Tensor]:
@@ -67,11 +67,10 @@ def _forward(cell: str, *arguments: Any) -> list[Tensor]:
     unread = *operands[2:4], *operands[FIRST_STATE:-1]
     if operands[0].shape[1] == 0 or (operands[1] is not None and any(tensor is not None for tensor in unread)):
         raise RuntimeError("expected an input with features, and with hidden gates no weights and only the last state")
-    results = _fake_forward(cell, *arguments)
-    if operands[-1].numel():
-        plan, problem = _planned(cell, operands, training)
-        plan.forward(single_passes.dense(operands), results[: problem.cell.states], results[-1] if training else None)
-    return results
+    if not operands[-1].numel():
+        return _fake_forward(cell, *arguments)
+    following, tape = _planned(cell, operands, training).forward(single_passes.dense(operands))
+    return [*following] if tape is None else [*following, tape]
 
 
 def _fake_backward(cell: str, *arguments: Any) -> list[Tensor]:
@@ -85,10 +84,7 @@ def _backward(cell: str, *arguments: Any) -> list[Tensor]:
         return [gradient.zero_() for gradient in _fake_backward(cell, *arguments)]
     if tape is None:  # the program was recorded without gradients
         tape = _forward(cell, *operands, True)[-1]
-    plan, problem = _planned(cell, operands, True)
-    found: list[Any] = single_passes.backward(
-        plan, problem, operands, tape.contiguous(), grads[: problem.cell.states], wanted
-    )
+    found = _planned(cell, operands, True).backward(operands, tape.contiguous(), grads[: CELLS[cell].states], wanted)
     if wanted[0] and wanted[1] and found[0] is found[1]:  # an operator's results may share no memory
         found[1] = found[0].clone()
     return [gradient for gradient, want in zip(found, wanted) if want]

@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 
 from seqfuse import cells, reference
 from seqfuse.core.contract import Declined, Weights
+from seqfuse.core.memory import allocator
 from seqfuse.core.single import FIRST_STATE, Operands, Plan, Problem
 from seqfuse.ops import paths
 from seqfuse.triton.step import check_gpu
@@ -21,11 +22,41 @@ _PLANNERS = {"step": "seqfuse.triton.single", "cpu": "seqfuse.cpu.single"}
 _HALVES = (torch.float16, torch.bfloat16)
 
 
+class Passes:
+    """A plan, with the room that it fills. Operands are contiguous."""
+
+    def __init__(self, plan: Plan, problem: Problem, device: int) -> None:
+        batch, size, hidden = problem.batch, problem.input_size, problem.hidden_size
+        width, new = problem.cell.gates * hidden, functools.partial(allocator, dtype=problem.dtype, device=device)
+        self._plan, self._problem = plan, problem
+        self._new_tape, self._new_state = new(problem.tape_shape), new((batch, hidden), dtype=problem.state_dtype)
+        shapes = (batch, size or width), (batch, width), (width, size), (width, hidden), (width,), (width,)
+        self._like_operands = [*map(new, shapes), *[self._new_state] * problem.cell.states]
+
+    def forward(self, operands: Operands) -> tuple[tuple[Tensor, ...], Tensor | None]:
+        """The next states, and the tape if training."""
+        new, tape = self._new_state, self._new_tape() if self._problem.training else None
+        following = (new(),) if len(operands) == FIRST_STATE + 1 else (new(), new())
+        self._plan.forward(operands, following, tape)
+        return following, tape
+
+    def backward(self, operands: Operands, tape: Tensor, incoming: Operands, wanted: Sequence[bool]) -> list[Any]:
+        """The operands' gradients. Those of the two gates may be one tensor, and may be there unwanted."""
+        problem = self._problem
+        if not problem.input_size:
+            wanted = (True, bool(problem.cell.split), *wanted[2:])
+        gradients = [new() if want else None for new, want in zip(self._like_operands, wanted)]
+        if not (problem.input_size or problem.cell.split):
+            gradients[1] = gradients[0]
+        self._plan.backward(operands, tape, dense(incoming), gradients)
+        return gradients
+
+
 class Choice(NamedTuple):
     path: str
-    plan: Plan | None  # the reference path needs none
+    passes: Passes | None  # the reference path needs none
     reason: str
-    problem: Problem
+    training: bool
 
 
 def _expectations(cell: str, operands: Sequence[Any]) -> list[tuple[str, Any, tuple[int, ...]]]:
@@ -144,34 +175,11 @@ def _plan(problem: Problem, device: torch.device, forced: str | None) -> tuple[s
 @functools.lru_cache(4096)
 def choose(problem: Problem, device: torch.device, forced: str | None) -> Choice:
     try:
-        return Choice(*_plan(problem, device, forced), "forced by use_path" if forced else "", problem)
+        path, plan = _plan(problem, device, forced)
     except Declined as objection:
-        return Choice("reference", None, paths.fall_back(str(objection), forced).reason, problem)
-
-
-def allocate(problem: Problem, operands: Sequence[Any]) -> tuple[tuple[Tensor, ...], Tensor | None]:
-    """The next states, and the tape if training. The operands are contiguous."""
-    state = operands[-1]
-    following = (
-        (torch.empty_like(state),)
-        if len(operands) == FIRST_STATE + 1
-        else (torch.empty_like(state), torch.empty_like(state))
-    )
-    return following, operands[0].new_empty(problem.tape_shape) if problem.training else None
-
-
-def backward(
-    plan: Plan, problem: Problem, operands: Sequence[Any], tape: Tensor, incoming: Operands, wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    """The operands' gradients. Those of the two gates may be one tensor, and may be there unwanted."""
-    gradients = [torch.empty_like(operand) if want else None for operand, want in zip(operands[2:], wanted[2:])]
-    if problem.input_size:
-        gradients[:0] = torch.empty_like(operands[0]) if wanted[0] else None, None
-    else:
-        wx = torch.empty_like(operands[0])
-        gradients[:0] = wx, torch.empty_like(wx) if problem.cell.split else wx
-    plan.backward(operands, tape, [None if grad is None else grad.contiguous() for grad in incoming], gradients)
-    return gradients
+        return Choice("reference", None, paths.fall_back(str(objection), forced).reason, problem.training)
+    passes = Passes(plan, problem, -1 if device.type == "cpu" else device.index)
+    return Choice(path, passes, "forced by use_path" if forced else "", problem.training)
 
 
 def dense(operands: Sequence[Any]) -> list[Any]:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from seqfuse.core.attention import Masks, Rule, empty_heads
+from seqfuse.core.attention import Look, Masks, Rule, with_head_size
+from seqfuse.core.memory import Allocator, allocator
 from seqfuse.triton import attention_kernels
 from seqfuse.triton.attention_tiling import tilings
 from seqfuse.triton.launch import INTERPRETED, Launch
@@ -85,24 +86,34 @@ class _Kernel:
         raise RuntimeError(f"attention with heads of {size} in {dtype} does not fit into this GPU's shared memory")
 
 
+def _stats_allocator(sizes: Sizes, device: int) -> Allocator:
+    return allocator((sizes.batch, sizes.heads, 2, sizes.queries), torch.float32, device)
+
+
+class _Forward:
+    """Layouts and tensors are those of q, k, v and the result."""
+
+    def __init__(self, sizes: Sizes, layouts: tuple[Layout, ...], rule: Rule, device: int) -> None:
+        self._kernel, self._new_stats = _Kernel("forward", sizes, layouts, rule), _stats_allocator(sizes, device)
+
+    def __call__(self, masks: Masks, training: bool, *tensors: Tensor) -> Tensor | None:
+        stats = self._new_stats() if training else None
+        self._kernel(masks, *tensors, stats)
+        return stats
+
+
 class _Backward:
     """Layouts and tensors are those of q, k, v, the result, its gradient, and the gradients of q, k and v."""
 
-    def __init__(self, sizes: Sizes, layouts: tuple[Layout, ...], rule: Rule, *_: object) -> None:
+    def __init__(self, sizes: Sizes, layouts: tuple[Layout, ...], rule: Rule, device: int) -> None:
         self._queries = _Kernel("backward_queries", sizes, layouts[:6], rule)
         self._keys = _Kernel("backward_keys", sizes, (*layouts[:3], layouts[4], *layouts[6:]), rule)
+        self._new_means = _stats_allocator(sizes, device)
 
     def __call__(self, masks: Masks, stats: Tensor, grad_scores: Tensor | None, *tensors: Tensor) -> None:
-        means = torch.empty_like(stats)
+        means = self._new_means()
         self._queries(masks, *tensors[:6], grad_scores, stats, means)
         self._keys(masks, *tensors[:3], tensors[4], *tensors[6:], stats, means)
-
-
-_kernel, _backward = functools.lru_cache(512)(_Kernel), functools.lru_cache(512)(_Backward)
-
-
-def _new_stats(like: Tensor, sizes: Sizes) -> Tensor:
-    return like.new_empty((sizes.batch, sizes.heads, 2, sizes.queries), dtype=torch.float32)
 
 
 def _addressable(tensor: Tensor) -> Tensor:
@@ -114,35 +125,56 @@ def _addressable(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape).copy_(tensor)
 
 
-def _describe(*tensors: Tensor) -> tuple[Sizes, tuple[Any, ...]]:
-    (batch, heads, queries, size), (_, shared_heads, keys, value_size) = tensors[0].shape, tensors[2].shape
+def _looks(*tensors: Tensor) -> list[Look]:
+    return [(tensor.shape, tensor.stride()) for tensor in tensors]
+
+
+def _describe(*looks: Look) -> tuple[Sizes, tuple[Any, ...]]:
+    (batch, heads, queries, size), (_, shared_heads, keys, value_size) = looks[0][0], looks[2][0]
     sizes = Sizes(batch, heads, shared_heads, queries, keys, size, value_size)
-    return sizes, tuple([(0, *tensor.stride()[:3]) for tensor in tensors])
+    return sizes, tuple((0, *strides[:3]) for _, strides in looks)
+
+
+@functools.lru_cache(512)
+def _forward(rule: Rule, dtype: torch.dtype, device: int, *looks: Look) -> tuple[_Forward, Allocator]:
+    """For q, k and v, and then q as it was given, which decides the result's layout."""
+    shape, strides = out = with_head_size(looks[3], looks[2][0][3])
+    return _Forward(*_describe(*looks[:3], out), rule, device), allocator(shape, dtype, device, strides)
+
+
+@functools.lru_cache(512)
+def _backward(rule: Rule, dtype: torch.dtype, device: int, *looks: Look) -> tuple[_Backward, list[Allocator]]:
+    """For q, k, v, the result and its gradient, and then q, k and v as they were given."""
+    grads = [with_head_size(look, look[0][3]) for look in looks[5:]]
+    allocators = [allocator(shape, dtype, device, strides) for shape, strides in grads]
+    return _Backward(*_describe(*looks[:5], *grads), rule, device), allocators
+
+
+_kernel = functools.lru_cache(512)(_Kernel)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, masks: Masks, rule: Rule, training: bool) -> tuple[Tensor, Any]:
-    out = empty_heads(q, v.shape[3])
-    tensors = (_addressable(q), _addressable(k), _addressable(v), out)
-    sizes, layouts = _describe(*tensors)
-    stats = _new_stats(q, sizes) if training else None
-    _kernel("forward", sizes, layouts, rule, q.dtype, q.get_device())(masks, *tensors, stats)
-    return out, (stats,)
+    inputs = _addressable(q), _addressable(k), _addressable(v)
+    run, new_out = _forward(rule, q.dtype, q.get_device(), *_looks(*inputs, q))
+    out = new_out()
+    return out, (run(masks, training, *inputs, out),)
 
 
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, saved: Any, masks: Masks, rule: Rule, mask_too: bool
 ) -> tuple[Tensor | None, ...]:
-    grads = [empty_heads(t, t.shape[3]) for t in (q, k, v)]
-    tensors = (*map(_addressable, (q, k, v, out, grad)), *grads)
+    known = [*map(_addressable, (q, k, v, out, grad))]
+    run, allocators = _backward(rule, q.dtype, q.get_device(), *_looks(*known, q, k, v))
+    grads = [new() for new in allocators]
     grad_scores = q.new_zeros((*q.shape[:3], k.shape[2]), dtype=torch.float32) if mask_too else None
-    _backward(*_describe(*tensors), rule, q.dtype, q.get_device())(masks, saved[0], grad_scores, *tensors)
+    run(masks, saved[0], grad_scores, *known, *grads)
     return *grads, None if grad_scores is None else grad_scores.sum_to_size(masks.mask.shape)  # type: ignore
 
 
 def weights(q: Tensor, k: Tensor, saved: Any, masks: Masks, rule: Rule, average: bool) -> Tensor:
     """The weights of a `forward` that trained: [batch, heads, queries, keys], or their mean over the heads."""
     q, k = _addressable(q), _addressable(k)
-    sizes, layouts = _describe(q, k, k)
+    sizes, layouts = _describe(*_looks(q, k, k))
     batch, heads, _, queries, keys, *_ = sizes
     out = q.new_empty((batch, queries, keys) if average else (batch, heads, queries, keys))
     layouts = (*layouts[:2], (0, out.stride(0), queries * keys, keys))
@@ -154,19 +186,19 @@ def weights(q: Tensor, k: Tensor, saved: Any, masks: Masks, rule: Rule, average:
 class Packed:
     """Self-attention on a dense [batch, tokens, 3 * embed], or tokens first, with no view and no copy on the way."""
 
-    def __init__(self, batch: int, tokens: int, embed: int, heads: int, batch_first: bool, rule: Rule) -> None:
+    def __init__(
+        self, batch: int, tokens: int, embed: int, heads: int, batch_first: bool, rule: Rule, device: int
+    ) -> None:
         size, (batch_rows, token_rows) = embed // heads, (tokens, 1) if batch_first else (1, batch)
         parts = [(0, 3 * embed), (embed, 3 * embed), (2 * embed, 3 * embed), (0, embed)]
         self.layouts = layouts = tuple((offset, batch_rows * row, size, token_rows * row) for offset, row in parts)
-        self._sizes = Sizes(batch, heads, heads, tokens, tokens, size, size)
-        self._forward = _Kernel("forward", self._sizes, layouts, rule)
-        self._backward = _Backward(self._sizes, (*layouts, layouts[3], *layouts[:3]), rule)
+        sizes = Sizes(batch, heads, heads, tokens, tokens, size, size)
+        self._forward = _Forward(sizes, layouts, rule, device)
+        self._backward = _Backward(sizes, (*layouts, layouts[3], *layouts[:3]), rule, device)
 
     def forward(self, out: Tensor, qkv: Tensor, masks: Masks, training: bool) -> Tensor | None:
         """Fill `out`, and return what `backward` needs."""
-        stats = _new_stats(qkv, self._sizes) if training else None
-        self._forward(masks, qkv, qkv, qkv, out, stats)
-        return stats
+        return self._forward(masks, training, qkv, qkv, qkv, out)
 
     def backward(self, grad_qkv: Tensor, grad: Tensor, qkv: Tensor, out: Tensor, stats: Tensor, masks: Masks) -> None:
         self._backward(masks, stats, None, qkv, qkv, qkv, out, grad, grad_qkv, grad_qkv, grad_qkv)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from seqfuse.core.memory import allocator
 from seqfuse.jit.launcher import OVERLAPPING, Launcher, check, cuda, entered
 from seqfuse.triton.compiler import Binary, Tiles
 
@@ -69,9 +70,10 @@ def load(
     if not binary.scratch:
         return functools.partial(launcher(changing), (x, y, z))
     launch, held = launcher(len(words) + 1), words[changing:]
+    new_scratch = allocator((binary.scratch * x * y * z,), torch.uint8, device)
 
     def with_scratch(changed: Sequence[Any]) -> None:
-        scratch = torch.empty(binary.scratch * x * y * z, dtype=torch.uint8, device=device)
+        scratch = new_scratch()
         launch((x, y, z), [*changed, *held, scratch.data_ptr()])
 
     return with_scratch

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from seqfuse.core.memory import allocator
 from seqfuse.triton import linear_kernels
 from seqfuse.triton.launch import INTERPRETED, Launch
 
@@ -67,7 +68,9 @@ def activate(count: int, activation: str, device: int, *_: object) -> Launch:
 class Backward:
     """The gradients of the activation's input and of the bias, from one pass over the result's gradient."""
 
-    def __init__(self, rows: int, columns: int, activation: str | None, bias: bool, device: int, *_: object) -> None:
+    def __init__(
+        self, rows: int, columns: int, activation: str | None, bias: bool, device: int, dtype: torch.dtype
+    ) -> None:
         # A narrow strip of columns can take many rows, and one share saves the launch that adds the shares up.
         narrow = activation is None and rows <= 8192
         width = 16 if narrow else 128
@@ -78,14 +81,16 @@ class Backward:
         arguments = {"rows": rows, "columns": columns, "share": share, "ACTIVATION": activation}
         tiling = {"ROWS": height, "COLUMNS": width, "num_warps": 8}
         self._launch = Launch(linear_kernels.backward, (shares * strips,), **arguments, **tiling)
-        self._activation, self._bias, self._sums = activation, bias, (shares, columns)
-        self._add_up = Backward(shares, columns, None, True, device)._launch if bias and shares > 1 else None
+        self._activation, self._bias = activation, bias
+        self._like_grad, self._like_bias = (allocator(shape, dtype, device) for shape in ((rows, columns), (columns,)))
+        self._like_sums = allocator((shares, columns), torch.float32, device)
+        self._add_up = Backward(shares, columns, None, True, device, dtype)._launch if bias and shares > 1 else None
 
     def __call__(self, grad: Tensor, saved: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        grad_before = torch.empty_like(grad) if self._activation else None
-        grad_bias = grad.new_empty(self._sums[1]) if self._bias else None
+        grad_before = self._like_grad() if self._activation else None
+        grad_bias = self._like_bias() if self._bias else None
         if self._add_up:
-            self._launch(grad, saved, grad_before, sums := grad.new_empty(self._sums, dtype=torch.float32))
+            self._launch(grad, saved, grad_before, sums := self._like_sums())
             self._add_up(sums, None, None, grad_bias)
         else:
             self._launch(grad, saved, grad_before, grad_bias)

@@ -1,13 +1,14 @@
 """Single steps on a GPU: the planner and the launcher."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
 
 from seqfuse.core.contract import Declined, ceil_div, round_up
 from seqfuse.core.device import Gpu
+from seqfuse.core.memory import allocator
 from seqfuse.core.single import FIRST_STATE, Operands, Plan, Problem
 from seqfuse.triton import single_kernels
 from seqfuse.triton.launch import Launch
@@ -49,6 +50,8 @@ class _Plan:
         self._depth = (256 if rows < 64 else 128) // problem.dtype.itemsize
         self._sizes = {"batch": problem.batch, "hidden": problem.hidden_size}
         self._no_state = () if problem.cell.states == 2 else (None,)
+        gates = problem.batch, problem.cell.gates * problem.hidden_size
+        self._gates_on = cache(partial(allocator, gates, problem.dtype))
         # By which of their arguments are None.
         self._backwards: dict[tuple[bool, ...], Launch] = {}
         self._products: dict[tuple[bool, ...], Launch] = {}
@@ -99,8 +102,9 @@ class _Plan:
     ) -> None:
         problem, (wx, wh), biases = self._problem, gradients[:2], gradients[4:FIRST_STATE]
         if problem.input_size:
-            wx = tape.new_empty((problem.batch, problem.cell.gates * problem.hidden_size))
-            wh = torch.empty_like(wx) if problem.cell.split else wx
+            new_gates = self._gates_on(tape.get_device())
+            wx = new_gates()
+            wh = new_gates() if problem.cell.split else wx
         summed_here = problem.batch <= _MOST_ROWS_TO_SUM
         self._through_gates(
             *(tape, *_pair(operands[FIRST_STATE:]), *_pair(incoming), wx, None if wh is wx else wh),
