@@ -105,6 +105,12 @@ def __getattr__(name: str) -> Any:
     return found
 
 
+def release_saved(ctx: Any) -> None:
+    """Unless the graph is retained, autograd lets go of a function's saved tensors now and not after its `backward`."""
+    if release := getattr(ctx, "maybe_clear_saved_tensors", None):
+        release()
+
+
 def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 

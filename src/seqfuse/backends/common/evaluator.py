@@ -110,7 +110,11 @@ class Evaluator:
 
     def __call__(self, steps: int, tensors: Sequence[Any]) -> list[Any]:
         """A cycle with `until` shortens what follows it, and adds one result: the step that ended it, or 0."""
-        held: list[Any] = [*tensors, *self._blank, None]
+        return self.consume(steps, list(tensors))
+
+    def consume(self, steps: int, held: list[Any]) -> list[Any]:
+        """As a call, but it works in the caller's list: a tensor that only this holds is freed after its last use."""
+        held += *self._blank, None
         for function, reads, writes, frees, takes_steps in self._instructions:
             operands = [held[place] for place in reads]
             for place in frees:

@@ -98,17 +98,22 @@ class _Backward:
         switches = self._switches
         return fallback.planned(planned, switches.device)
 
-    def _run(self, steps: int, final: Gradients, per_step: Gradients, constants: Gradients) -> list[Any]:
+    def _run(self, steps: int, final: Gradients, per_step: list[Any], constants: Gradients) -> list[Any]:
         device = self._switches.device
         final = [
             torch.zeros(x.shape, dtype=x.dtype, device=device) if grad is None and read else grad
             for grad, x, read in zip(final, self._carries, self.reads)
         ]
-        found = iter(self._evaluate(steps, [*final, *per_step, *constants]))
+        held = [*final, *per_step, *constants]
+        per_step.clear()
+        found = iter(self._evaluate.consume(steps, held))
         return [[x and next(found) for x in group] for group in self._graph]
 
-    def __call__(self, steps: int, final: Gradients, per_step: Gradients, constants: Gradients) -> list[Any]:
-        """The gradients of the carries, inputs and constants."""
+    def __call__(self, steps: int, final: Gradients, per_step: list[Any], constants: Gradients) -> list[Any]:
+        """The gradients of the carries, inputs and constants.
+
+        It may empty `per_step`, so that the sums over steps get the room of the tape that only the cycle reads.
+        """
         share, on_gpu = steps * self._tape_bytes // 4, not self._switches.on_cpu
         budget = max(_CHUNK_BYTES[on_gpu], share if on_gpu else min(share, 4 * self._sum_bytes))
         size = ceil_div(steps, max(ceil_div(steps * self._passing_bytes, budget), 1))
@@ -224,8 +229,10 @@ class _Scan(torch.autograd.Function):
                 whole = loop.restored(steps, tensors, saved[len(wanted) :][:origins])
                 return None, None, None, *passes.reference_gradients(unrolled, whole, grads, wanted)
             per_step = _first(ran, steps, [*tensors[carries:changing], *tape]) + grads[carries:]
-            backward = loop.backward(tuple([grad is not None for grad in grads]))
-            found = backward(ran, grads[:carries], per_step, tensors[changing:])
+            backward, constants = loop.backward(tuple([grad is not None for grad in grads])), tensors[changing:]
+            del saved, tensors, tape
+            internals.release_saved(ctx)
+            found = backward(ran, grads[:carries], per_step, constants)
         for index in range(carries, changing) if ran < steps else ():
             if (grad := found[index]) is not None:
                 found[index] = torch.cat([grad, grad.new_zeros(steps - ran, *grad.shape[1:])])
