@@ -38,7 +38,8 @@ class Evaluator:
     """`evaluator(steps, tensors)` gives the tensors of `results` from those of `arguments`.
 
     A tensor whose value is `timed` has the steps as a further first axis. `runs` gives a `scan`'s function and what
-    that reads, and `multiply` computes the products over all steps.
+    that reads, `multiply` computes the products over all steps, and `round_images` rounds the operands of a filter's
+    gradient.
     """
 
     def __init__(
@@ -49,11 +50,13 @@ class Evaluator:
         timed: Collection[Value] = (),
         runs: Callable[[Value], tuple[Sequence[Value], Run]] | None = None,
         multiply: operations.Multiply = operations.multiply,
+        round_images: operations.Round = operations.to_tf32,
     ) -> None:
         given = set(arguments)
         order = schedule(results, given.__contains__)
         readers = Counter([arg for x in order if x not in given for arg in x.args] + list(results))
-        self._device, self._timed, self._runs, self._multiply = device, timed, runs, multiply
+        self._device, self._timed, self._runs = device, timed, runs
+        self._multiply, self._round_images = multiply, round_images
         self._started = {arg for x in order if x.op == "scan" for arg in x.args}  # a cycle reads these densely
         steps: dict[Any, Any] = {}  # what `_operation` gives, and the values that it makes
         needed = set(results)
@@ -96,7 +99,7 @@ class Evaluator:
             (term,) = x.args
             if term.op in ("product", "torch") and term in timed and term not in given:
                 has_steps = [arg in timed for arg in term.args]
-                return term.args, operations.summed_over_steps(term, has_steps, device, multiply), True
+                return term.args, operations.summed_over_steps(term, has_steps, device, multiply, self._round_images), True
             return x.args, (lambda _, y: y.sum(0)) if term in timed else (lambda steps, y: y * steps), True
         if x.op == "sum" and x.args[0].op == "total" and readers[x.args[0]] == 1:
             (term,), axes = x.args[0].args, (0, *(axis + 1 for axis in x.axes))

@@ -13,9 +13,11 @@ from seqfuse.ir.composites import RANDOM_LIKE
 from seqfuse.ir.primitives import is_pointwise
 from seqfuse.ir.values import ELEMENTWISE, Value
 from seqfuse.runtime import flags, internals
+from seqfuse.runtime.words import ceil_div
 
 Function = Callable[..., Any]
 Multiply = Callable[..., Tensor]  # means what `multiply` does
+Round = Callable[[Tensor], Tensor]  # means what `to_tf32` does, in any layout
 
 _RENAMED = {"and": "logical_and", "or": "logical_or", "not": "logical_not"}
 # For these, an argument's further first axis is just more rows: by name, how many leading tensors may have it.
@@ -154,25 +156,50 @@ def of_all_steps(x: Value, timed: Sequence[bool], device: torch.device, multiply
 
 # Elements, over all steps. cuDNN would round nothing of so small a step, but may round all steps at once.
 _SMALL_CONVOLUTION = 1 << 22
+# A filter's gradient copies its operands, so it takes them in stretches of about so many bytes.
+_STRETCH_BYTES, _MOST_STRETCHES = 32 << 20, 8
 
 
-def _for_tensor_cores(x: Tensor) -> Tensor:
-    """For many rows, cuDNN's weight gradient cuts its operands off at TF32's 11 bits, an error that never averages out.
-
-    So they are rounded first.
-    """
-    if (
-        not x.is_cuda
-        or x.dtype != torch.float32
-        or internals.fp32_precision("cuda", "conv") != "tf32"
-        or flags.TF32_OVERRIDDEN
-    ):
-        return x
+def to_tf32(x: Tensor) -> Tensor:
+    """The nearest numbers of 11 bits, in float32."""
     rounded = (x.view(torch.int32) + 0x1000).bitwise_and_(-0x2000).view(torch.float32)
     return rounded.add_(x, alpha=0)  # a NaN may have wrapped around
 
 
-def summed_over_steps(x: Value, timed: Sequence[bool], device: torch.device, multiply: Multiply) -> Function:
+def _cudnn_truncates(x: Tensor) -> bool:
+    """For many rows, its weight gradient cuts operands off at TF32's 11 bits, an error that never averages out."""
+    is_allowed = internals.fp32_precision("cuda", "conv") == "tf32" and not flags.TF32_OVERRIDDEN
+    return x.is_cuda and x.dtype == torch.float32 and is_allowed
+
+
+def _filter_gradient(x: Value, device: torch.device, round_images: Round) -> Function:
+    function = of_one_step(x, device)
+    # Only dense filters over images or volumes have cuDNN's kernels for channels that lie last.
+    rounded = round_images if len(x.shape) > 3 and x.call.arguments["groups"] == 1 else to_tf32
+
+    def share(grad: Tensor, input: Tensor, *others: Tensor) -> Tensor:
+        if _cudnn_truncates(grad):
+            grad, input = rounded(grad), rounded(input)
+        return flat_results(function(grad, input, *others))[x.index]
+
+    def whole(grad: Tensor, input: Tensor, *others: Tensor) -> Tensor:
+        grad, input = grad.flatten(0, 1), input.flatten(0, 1)
+        if grad.is_cuda and grad.dtype == torch.float32 and grad.numel() + input.numel() <= _SMALL_CONVOLUTION:
+            return share(*(y.double() for y in (grad, input, *others))).float()
+        stretches = min(ceil_div(grad.nbytes + input.nbytes, _STRETCH_BYTES), _MOST_STRETCHES)
+        if stretches <= 1:
+            return share(grad, input, *others).contiguous()
+        total = grad.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
+        for operands in zip(grad.chunk(stretches), input.chunk(stretches)):
+            total += share(*operands, *others)
+        return total.to(x.dtype)
+
+    return whole
+
+
+def summed_over_steps(
+    x: Value, timed: Sequence[bool], device: torch.device, multiply: Multiply, round_images: Round
+) -> Function:
     """The sum over steps of a product or a weight's gradient, as one such operation on more rows."""
     if x.op == "product":
         rank = len(x.shape)
@@ -183,14 +210,7 @@ def summed_over_steps(x: Value, timed: Sequence[bool], device: torch.device, mul
             return multiply(a.movedim(rank, 1).flatten(2).flatten(0, 1).t(), b.flatten(0, 1)).view(x.shape)
 
         return _spread(contracted, timed)
+    if is_call(x, "convolution_backward"):
+        return _spread(_filter_gradient(x, device, round_images), [*timed[:2], True])
     function = of_one_step(x, device)
-
-    def on_more_rows(grad: Tensor, input: Tensor, *others: Tensor) -> Tensor:
-        if x.call.name == "convolution_backward":
-            grad, input = grad.flatten(0, 1), input.flatten(0, 1)
-            if grad.is_cuda and grad.dtype == torch.float32 and grad.numel() + input.numel() <= _SMALL_CONVOLUTION:
-                return flat_results(function(*(y.double() for y in (grad, input, *others))))[x.index].float()
-            grad, input = _for_tensor_cores(grad), _for_tensor_cores(input)
-        return flat_results(function(grad, input, *others))[x.index]
-
-    return _spread(on_more_rows, [*timed[:2], True])
+    return _spread(lambda *operands: flat_results(function(*operands))[x.index], [*timed[:2], True])

@@ -93,7 +93,7 @@ class _Backward:
 
         def planned() -> Evaluator:
             results, multiply = paths.totals_for(switches, self._results, self._timed), paths.multiply_for(switches)
-            return Evaluator(self._arguments, results, switches.device, self._timed, runs, multiply)
+            return Evaluator(self._arguments, results, switches.device, self._timed, runs, multiply, paths.round_images)
 
         switches = self._switches
         return fallback.planned(planned, switches.device)

@@ -3,9 +3,11 @@
 import functools
 import importlib
 from collections.abc import Callable, Collection, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from seqfuse.backends.common import interpreter, operations
 from seqfuse.backends.contracts.scan import Declined, Problem, Run, emitted
@@ -58,11 +60,27 @@ def multiply_for(switches: Switches) -> operations.Multiply:
     return products.on_cpu() if switches.on_cpu else products.with_tf32
 
 
+def triton_kernels(module: str, device: torch.device) -> ModuleType | None:
+    """For the work around a loop, if they serve this device."""
+    if device.type != "cuda" or fallback.why_no_tensor_core_kernels(device, torch.float32):
+        return None
+    return importlib.import_module(f"seqfuse.backends.triton.scan.{module}")
+
+
+def round_images(x: Tensor) -> Tensor:
+    """An `operations.Round`."""
+
+    def plan() -> operations.Round:
+        rounding = triton_kernels("rounding", x.device)
+        return rounding.to_tf32(x.get_device(), x.shape[1:]) if rounding else operations.to_tf32
+
+    return fallback.planned(plan, x.device)(x)
+
+
 def totals_for(switches: Switches, results: Sequence[Value], timed: Collection[Value]) -> Sequence[Value]:
     """The results of a backward pass, with its sums over all steps on our kernels where there are some."""
-    if switches.device.type != "cuda" or fallback.why_no_tensor_core_kernels(switches.device, torch.float32):
-        return results
-    return importlib.import_module("seqfuse.backends.triton.scan.totals").joined(results, timed, switches.tf32)
+    totals = triton_kernels("totals", switches.device)
+    return totals.joined(results, timed, switches.tf32) if totals else results
 
 
 class Choice(NamedTuple):
