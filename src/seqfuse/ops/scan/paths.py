@@ -53,11 +53,11 @@ class Switches(NamedTuple):
 
 def multiply_for(switches: Switches) -> operations.Multiply:
     """For the products around a loop."""
-    is_wanted = switches.forced in (None, "cpu") if switches.on_cpu else switches.tf32
+    is_wanted = not switches.on_cpu or switches.forced in (None, "cpu")
     if not is_wanted or fallback.why_not(switches.device, torch.float32):
         return operations.multiply
     products = importlib.import_module("seqfuse.ops.scan.products")
-    return products.on_cpu() if switches.on_cpu else products.with_tf32
+    return products.on_cpu() if switches.on_cpu else functools.partial(products.on_gpu, switches.tf32)
 
 
 def triton_kernels(module: str, device: torch.device) -> ModuleType | None:

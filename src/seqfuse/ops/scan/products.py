@@ -1,6 +1,7 @@
-"""The products before and behind a loop, under autograd, where torch's own would be slower or less exact."""
+"""The products before and behind a loop, under autograd, where torch's own would be slower, less exact or larger."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,16 +10,22 @@ from torch import Tensor
 from seqfuse.backends.common import operations
 from seqfuse.backends.common.operations import Multiply
 from seqfuse.backends.cpu.scan import around
-from seqfuse.ops import eager, passes
+from seqfuse.ops import eager, fallback, passes
+from seqfuse.ops.scan import paths
 from seqfuse.runtime import cublas
 from seqfuse.runtime.program import Program
 from seqfuse.runtime.replay import Replay
+
+_LARGE_RESULT = 1 << 20  # elements. For fewer, the room that `_column_sums` saves is not worth the host's time.
+
+_torch_sums = functools.partial(torch.sum, dim=0)
 
 
 class _Kernels(NamedTuple):
     forward: Multiply = operations.multiply
     input_gradient: Multiply = operations.multiply
     weight_gradient: Multiply = operations.multiply
+    bias_gradient: Callable[[Tensor], Tensor] = _torch_sums
 
 
 class _Product(torch.autograd.Function):
@@ -32,11 +39,11 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (a, b), wants_bias = ctx.saved_tensors, ctx.needs_input_grad[3]
-        _, for_input, for_weight = _Kernels() if passes.needs_reference([grad]) else ctx.kernels
+        _, for_input, for_weight, for_bias = _Kernels() if passes.needs_reference([grad]) else ctx.kernels
         grad_a, grad_b = None if b is None else for_input(grad, b.mT), None
         if a is not None:  # in the layout of the weight
             grad_b = for_weight(grad.mT, a).mT if ctx.is_turned else for_weight(a.mT, grad)
-        return None, grad_a, grad_b, grad.sum(0) if wants_bias else None
+        return None, grad_a, grad_b, for_bias(grad) if wants_bias else None
 
 
 _apply = eager.direct_apply(_Product)
@@ -72,9 +79,23 @@ def _unrounded(a: Tensor, b: Tensor) -> Tensor:
     return _sum_over_rows(a.get_device(), len(a), b.shape[1])((len(b),), [a.t(), b])[0]
 
 
-def with_tf32(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A weight's gradient that cuBLAS would not round for one step is not rounded for all steps either."""
-    is_trained = b.requires_grad and torch.is_grad_enabled() and b.dim() == 2 and b.dtype == torch.float32
-    if is_trained and a.numel() and b.numel() and not all(map(cublas.suits_tf32, b.shape)):
-        return _product(_Kernels(weight_gradient=_unrounded), a, b, bias)
-    return operations.multiply(a, b, bias)
+def _column_sums(grad: Tensor) -> Tensor:
+    """On a GPU, torch's own sum over many rows takes up to twice their room for its partial sums."""
+
+    def plan() -> Callable[[Tensor], Tensor]:
+        totals = paths.triton_kernels("totals", grad.device)
+        return totals.column_sums(grad.get_device(), grad.shape[1], grad.dtype) if totals else _torch_sums
+
+    return fallback.planned(plan, grad.device)(grad)
+
+
+def on_gpu(tf32: bool, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (torch.is_grad_enabled() and b.dim() == 2 and b.dtype in eager.KERNEL_DTYPES and a.numel() and b.numel()):
+        return operations.multiply(a, b, bias)
+    kernels = _Kernels()
+    # A weight's gradient that cuBLAS would not round for one step is not rounded for all steps either.
+    if tf32 and b.requires_grad and b.dtype == torch.float32 and not all(map(cublas.suits_tf32, b.shape)):
+        kernels = kernels._replace(weight_gradient=_unrounded)
+    if bias is not None and bias.requires_grad and a.shape[:-1].numel() * len(bias) >= _LARGE_RESULT:
+        kernels = kernels._replace(bias_gradient=_column_sums)
+    return operations.multiply(a, b, bias) if kernels == _Kernels() else _product(kernels, a, b, bias)

@@ -1,5 +1,6 @@
 """A backward pass's sums over all steps, which are its weights' gradients, as one program."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -41,6 +42,27 @@ def _emit_sums(program: Program, x: Buffer, sums: Buffer) -> None:
     (rows, width), shares = x.shape, sums.shape[0]
     sizes = {"rows": emit.Long(rows), "width": width, "ROWS": _ROWS, "COLUMNS": _COLUMNS}
     emit.launch(program, _column_sums, (ceil_div(width, _COLUMNS), shares), x=x, sums=sums, **sizes)
+
+
+def _emit_total(program: Program, result: Buffer, matrices: Sequence[Buffer]) -> None:
+    """The sums of their columns."""
+    width = matrices[0].shape[1]
+    shares = minimum(ceil_div(_BLOCKS, ceil_div(width, _COLUMNS)), _MOST_SHARES)
+    with program.scope():
+        partial = program.scratch((len(matrices) * shares, width), torch.float32)
+        for k, x in enumerate(matrices):
+            _emit_sums(program, x, partial[k * shares : (k + 1) * shares])
+        _emit_sums(program, partial, result.view(1, width))
+
+
+@functools.lru_cache(256)
+def column_sums(device: int, width: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """For a matrix of any number of rows."""
+    program = Program(device)
+    x = program.input("a gradient", (program.size(), width), dtype)
+    _emit_total(program, program.result((width,), dtype), [x])
+    replay = program.finish()
+    return lambda x: replay((len(x),), [x.contiguous()])[0]
 
 
 class _Term(NamedTuple):
@@ -94,14 +116,8 @@ class _Totals:
                 sides = a.shape[1], b.shape[1]
                 tf32 = self.tf32 and all(map(cublas.suits_tf32, sides))
                 cublas.multiply(program, result.view(*sides), a.t(), b, tf32=tf32, accumulate=k > 0)
-            return
-        width = terms[0][0].shape[1]
-        shares = minimum(ceil_div(_BLOCKS, ceil_div(width, _COLUMNS)), _MOST_SHARES)
-        with program.scope():
-            partial = program.scratch((len(terms) * shares, width), torch.float32)
-            for k, (x,) in enumerate(terms):
-                _emit_sums(program, x, partial[k * shares : (k + 1) * shares])
-            _emit_sums(program, partial, result.view(1, width))
+        else:
+            _emit_total(program, result, [x for (x,) in terms])
 
     def on(self, device: torch.device) -> Callable[..., Sequence[Tensor]]:
         program = Program(device.index if device.type == "cuda" else -1)
