@@ -72,8 +72,10 @@ def _total(
     """The sum of `x` over the steps, with as little as can be left inside the loop. `summed` gives that of a term."""
 
     def operand(y: Value) -> Value:
-        if y.op in VIEWS:
-            return values.with_args(y, [operand(y.args[0])])
+        # A step's input is at hand for all steps, so images that are joined with one are joined again, and not kept.
+        joins_input = y.op == "cat" and x.op == "torch" and any(part.group == "step" for part in y.args)
+        if y.op in VIEWS or joins_input:
+            return values.with_args(y, list(map(operand, y.args)))
         return y if y.op == "const" else per_step(y)
 
     if values.number_in(x) == 0:
