@@ -99,11 +99,8 @@ class Evaluator:
             (term,) = x.args
             if term.op in ("product", "torch") and term in timed and term not in given:
                 has_steps = [arg in timed for arg in term.args]
-                return (
-                    term.args,
-                    operations.summed_over_steps(term, has_steps, device, multiply, self._round_images),
-                    True,
-                )
+                summed = operations.summed_over_steps(term, has_steps, device, multiply, self._round_images)
+                return term.args, summed, True
             return x.args, (lambda _, y: y.sum(0)) if term in timed else (lambda steps, y: y * steps), True
         if x.op == "sum" and x.args[0].op == "total" and readers[x.args[0]] == 1:
             (term,), axes = x.args[0].args, (0, *(axis + 1 for axis in x.axes))
