@@ -22,6 +22,9 @@ struct LetterPlace {
 #include CHANNELS  // chain_in_cluster.cuh or chain_through_l2.cuh
 
 // `operand` is [HEADS, ROWS, DEPTH] in shared memory. Threads that would be idle take over some of the COPIES.
+//
+// A packet has four numbers from each half of its chunk. So the weights that four lanes need for one mma lie side by side,
+// and a load of them uses whole sectors.
 template <class P>
 INLINE void send(const Arguments& args, u32 step, const float* operand) {
   constexpr u32 COUNT = P::HEADS * P::ROWS * P::PACKETS, COPIES = Channel<P>::COPIES;
@@ -30,11 +33,18 @@ INLINE void send(const Arguments& args, u32 step, const float* operand) {
     const u32 index = round * TEAM + member(), sender = SENDERS > 1 ? index / COUNT : 0;
     const u32 row = (index - sender * COUNT) / P::PACKETS, packet = index % P::PACKETS;
     if (index >= COUNT * SENDERS) break;
-    const float* numbers = operand + row * P::DEPTH + 8 * packet;
+    const float* numbers = operand + row * P::DEPTH;
     Vector<Pair, 4> x;
-    if constexpr (P::DEPTH % 8 == 0) x = *reinterpret_cast<const Vector<Pair, 4>*>(numbers);
-    else
-      UNROLLED(n, 8) x[n / 2][n % 2] = 8 * packet + n < P::DEPTH ? numbers[n] : 0.0f;
+    UNROLLED(half, 2) {
+      // Past the DEPTH the weights are zero, so the last numbers may as well be sent again.
+      const u32 k = packet / 4 * 32 + half * 16 + packet % 4 * 4;
+      if constexpr (P::DEPTH % 4) {
+        UNROLLED(i, 4) x[2 * half + i / 2][i % 2] = numbers[min(k + i, P::DEPTH - 1u)];
+      } else {
+        const auto run = *reinterpret_cast<const Vector<Pair, 2>*>(numbers + min(k, P::DEPTH - 4u));
+        UNROLLED(w, 2) x[2 * half + w] = run[w];
+      }
+    }
     UNROLLED(part, P::PARTS) {
       const PacketPlace place = {row / P::ROWS, seat() * P::ROWS + row % P::ROWS, u32(part), packet};
       const Packet sent = scaled<false>(x, part);

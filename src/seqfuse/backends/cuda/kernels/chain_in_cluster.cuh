@@ -38,10 +38,13 @@ class Channel {
     send_to(seat / TEAMS, &at(place), letter, &sums(seat % TEAMS).filled);
   }
 
-  // Before a panel's first turn of a step.
-  INLINE static void begin(u32 step) {
+  // A panel's first `ask` of a step. `meanwhile` runs before anything waits for the operand.
+  template <int N, class Place, class Work>
+  INLINE static void begin(const Arguments& args, u32 step, Packet (&packets)[N], Place place, Work meanwhile) {
+    meanwhile();
     operand().filled.wait(step & 1);
     if (threadIdx.x == 0) expect_operand();
+    ask(args, packets, place);
   }
 
   template <int N, class Place>

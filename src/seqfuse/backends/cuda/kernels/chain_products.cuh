@@ -3,49 +3,10 @@
 //
 // Its eight warps are SPLITS along the depth by the rest along the width. A warp has CHUNKS of 32 along the depth and
 // STRIPS of 16 along the width. Eight columns are a tile, the narrow operand of an mma. A block serves one tile in each
-// of its TURNS, so some sequences go on while others are multiplied. chain_pack.cu has the order of the weights.
+// of its TURNS, so some sequences go on while others are multiplied.
 #pragma once
 #include "chain_exchange.cuh"
-
-constexpr int PRODUCT_WARPS = 8;
-
-// A warp's fragments. The last IN_SHARED are kept in shared memory, and the others stay in L2. The first EARLY move
-// into registers while the block waits for its operand.
-template <class P>
-class Weights {
-  static constexpr int COUNT = P::CHUNKS * 2 * P::STRIPS * P::PARTS, IN_L2 = COUNT - P::IN_SHARED;
-
- public:
-  INLINE static void keep(const Arguments& args, u32 panel) {
-#pragma unroll 8
-    for (int f = IN_L2; f < COUNT; ++f) kept(f) = packed(args, panel)[32 * f + threadIdx.x % 32];
-    scale() = __uint_as_float(packed(args, panel)[32 * COUNT][0]);
-  }
-
-  INLINE Weights(const Arguments& args, u32 panel) : stored(packed(args, panel) + threadIdx.x % 32) {
-    UNROLLED(f, P::EARLY) early[f] = fetch(f);
-  }
-
-  INLINE Words fragment(int chunk, int half, int strip, int part) const {
-    const int f = ((chunk * 2 + half) * P::STRIPS + strip) * P::PARTS + part;
-    return f < P::EARLY ? early[f] : fetch(f);
-  }
-
-  INLINE static float& scale() { return in_block<float>(P::KEPT_AT)[threadIdx.x]; }
-
- private:
-  INLINE static const Words* packed(const Arguments& args, u32 panel) {
-    return global_pointer<const Words>(reinterpret_cast<u64>(args.fragments) + P::FRAGMENTS_AT) +
-           (panel * PRODUCT_WARPS + threadIdx.x / 32) * u64{32 * COUNT + 1};
-  }
-  INLINE static Words& kept(int f) {
-    return in_block<Words>(P::KEPT_AT + 4 * THREADS)[(f - IN_L2) * THREADS + threadIdx.x];
-  }
-  INLINE Words fetch(int f) const { return f < IN_L2 ? stored[32 * f] : kept(f); }
-
-  const Words* stored;
-  Words early[P::EARLY];
-};
+#include "chain_weights.cuh"
 
 template <class P>
 class Panel {
@@ -62,12 +23,11 @@ class Panel {
 
   // False if the loop has ended instead.
   INLINE bool serve(const Arguments& args, u32 step) const {
-    const Weights<P> weights(args, panel);
+    Weights<P> weights(args, panel);
     u32 asked = first_column;
     const auto place = [&](int n) { return place_of(asked, n); };
     Packet packets[PIECES];
-    Channel<P>::begin(step);
-    Channel<P>::ask(args, packets, place);
+    Channel<P>::begin(args, step, packets, place, [&] { weights.split_early(); });
 #pragma unroll 1
     for (u32 turn = 0; turn < P::TURNS && (P::TURNS == 1 || asked < columns()); ++turn) {
       if (!Channel<P>::take(args, step, packets, place)) return false;
@@ -108,12 +68,15 @@ class Panel {
     float sums[P::STRIPS][P::PARTS][CHAINS][4] = {};
     UNROLLED(chunk, P::CHUNKS)
       UNROLLED(half, 2)
-        UNROLLED(strip, P::STRIPS)
+        UNROLLED(strip, P::STRIPS) {
+          Words parts[P::PARTS];
+          weights.get(parts, chunk, half, strip);
           UNROLLED(term, 2 * P::PARTS - 1) {
             const Packet& operand = operands[term / 2 * P::CHUNKS + chunk];
-            mma<false>(sums[strip][term > 0][(term ? term : half) % CHAINS],
-                       weights.fragment(chunk, half, strip, term % 2), operand[2 * half], operand[2 * half + 1]);
+            mma<false>(sums[strip][term > 0][(term ? term : half) % CHAINS], parts[term % 2], operand[2 * half],
+                       operand[2 * half + 1]);
           }
+        }
     UNROLLED(strip, P::STRIPS)
       UNROLLED(s, 2) {
         const auto part = [&](int n) {

@@ -57,7 +57,12 @@ class Channel {
     post(at(args, place), tagged<SUM_TAG, 1>(letter, step));
   }
 
-  INLINE static void begin(u32) {}
+  // A panel's first `ask` of a step. `meanwhile` runs before anything waits for the operand.
+  template <int N, class Place, class Work>
+  INLINE static void begin(const Arguments& args, u32, Packet (&packets)[N], Place place, Work meanwhile) {
+    ask(args, packets, place);
+    meanwhile();
+  }
 
   // Starts what `take` completes.
   template <class Item, int N, class Place>

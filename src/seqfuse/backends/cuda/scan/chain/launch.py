@@ -1,5 +1,6 @@
-"""A chain's two launches: one that packs its weights, and the loop."""
+"""A chain's two launches: one that clears its channels and packs weights, and the loop."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,12 +11,11 @@ from seqfuse.backends.contracts.scan import Buffers
 from seqfuse.backends.cuda.scan.chain.layout import Chain
 from seqfuse.backends.cuda.scan.chain.source import fields, source
 from seqfuse.backends.cuda.scan.chain.tiling import THREADS, WARPS
-from seqfuse.backends.cuda.scan.chain.views import View
 from seqfuse.runtime import kernels
 from seqfuse.runtime.buffers import Buffer
 from seqfuse.runtime.kernels import Kernel
 from seqfuse.runtime.program import Program
-from seqfuse.runtime.words import Int
+from seqfuse.runtime.words import Int, ceil_div
 
 MOST_PRODUCTS, MOST_TENSORS = 24, 480  # as a kernel's parameters hold
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -52,21 +52,23 @@ class _Arguments(NamedTuple):
 
 
 def _pack(program: Program, chain: Chain, constants: Sequence[Buffer], channels: Int, fragments: Int) -> None:
-    weights = []
-    for x, own, offset in zip(chain.rows.exchanged, chain.tilings, chain.fragment_offsets):
-        view = View.of(x.args[1])
-        weight = constants[view.base.index]
+    weights, panels = [], 0
+    for view, own, in_place, offset in zip(chain.weights, chain.tilings, chain.in_place, chain.fragment_offsets):
+        if in_place:
+            continue
+        weight, panels = constants[view.base.index], max(panels, own.panels)
         weights.append(
             _Weight(
                 address=weight.address + view.offset * weight.dtype.itemsize,
                 type=_TYPES[weight.dtype],
-                strides=(0, *view.strides)[-3:],
+                strides=view.strides,
                 fragments=fragments + offset,
                 **fields(own.product, "heads depth width parts"),
                 **fields(own, "slices across splits chunks strips"),
             )
         )
-    grid = (max((own.panels * WARPS for own in chain.tilings), default=1), len(weights) or 1)
+    clearing = ceil_div(chain.channel_bytes, 16 * THREADS * (len(weights) or 1))
+    grid = (max(panels * WARPS, clearing), len(weights) or 1)
     weights += [_Weight()] * (MOST_PRODUCTS - len(weights))
     kernel = Kernel(sources.source("chain_pack"), THREADS, 4 * WARPS)
     kernels.launch(program, kernel, grid, _Pack(channels, chain.channel_bytes // 16, weights))
@@ -83,6 +85,8 @@ class Plan(NamedTuple):
     def emit(self, program: Program, buffers: Buffers) -> None:
         chain, channels = self.chain, 0
         tensors = [*buffers.initial, *buffers.inputs, *buffers.constants, *buffers.final, *buffers.outputs]
+        for weight in itertools.compress(chain.weights, chain.in_place):
+            assert buffers.constants[weight.base.index].starts_on(16), weight
         with program.scope():
             if scratch_bytes := chain.channel_bytes + chain.fragment_offsets[-1]:
                 channels = program.scratch((scratch_bytes,), torch.uint8).address  # type: ignore[assignment]

@@ -4,9 +4,12 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from seqfuse.backends.cuda.scan.chain.rows import RowProgram
 from seqfuse.backends.cuda.scan.chain.statements import BARRIER, LOOK_AHEAD, Schedule, Statement
 from seqfuse.backends.cuda.scan.chain.tiling import THREADS, Tiling
+from seqfuse.backends.cuda.scan.chain.views import View
 from seqfuse.runtime.device import Gpu
 from seqfuse.runtime.words import ceil_div, round_up
 
@@ -14,6 +17,16 @@ _REGISTERS = 200  # slots that a thread holds before it spills
 _CYCLES, _BARRIER_CYCLES = 1900, 60  # in a microsecond, and of a team of several warps
 _VOTE, _LEAST = 0.4, 0.35  # microseconds: of a vote, and of a step, whose inputs are asked for only one step ahead
 _MEMORY = 2e4  # bytes of inputs and outputs in a microsecond, for each multiprocessor
+
+
+def reads_in_place(weight: View, parts: int) -> bool:
+    """Whether warps load this [heads, depth, width] weight itself, four numbers at a time, and need no packed copy.
+
+    With one part, the copy halves what a step reads. A tensor starts on 16 bytes if its rows do.
+    """
+    head_stride, depth_stride, width_stride = weight.strides
+    spacings = *weight.base.shape[-1:], weight.offset, head_stride, width_stride, weight.shape[1]
+    return weight.base.dtype == torch.float32 and parts == 2 and depth_stride == 1 and not any(n % 4 for n in spacings)
 
 
 class Chain(NamedTuple):
@@ -74,8 +87,20 @@ class Chain(NamedTuple):
         return self._channel_offsets[2 * number : 2 * number + 2]
 
     @property
+    def weights(self) -> list[View]:
+        """Each product's, as [heads, depth, width]."""
+        views = (View.of(x.args[1]) for x in self.rows.exchanged)
+        return [own._replace(shape=(1, *own.shape)[-3:], strides=(0, *own.strides)[-3:]) for own in views]
+
+    @property
+    def in_place(self) -> list[bool]:
+        return [reads_in_place(weight, own.product.parts) for weight, own in zip(self.weights, self.tilings)]
+
+    @property
     def fragment_offsets(self) -> list[int]:
-        return list(itertools.accumulate((own.fragment_bytes for own in self.tilings), initial=0))
+        """Of the packed copies."""
+        sizes = (0 if in_place else own.fragment_bytes for own, in_place in zip(self.tilings, self.in_place))
+        return list(itertools.accumulate(sizes, initial=0))
 
     def cost(self, gpu: Gpu) -> float:
         """Microseconds a step."""

@@ -31,14 +31,18 @@ def _sizes(chain: Chain) -> Iterator[str]:
     yield _constants("u32", teams=chain.teams, staged_bytes=rows.reducer.staged_bytes, team_bytes=chain.team_bytes)
     yield _constants("int", threads=chain.threads, team=rows.team, tensors=len(sequence.ports))
     yield _constants("bool", until=sequence.going_on is not None)
-    for number, (tiling, fragments) in enumerate(zip(chain.tilings, chain.fragment_offsets)):
+    products = zip(chain.tilings, chain.weights, chain.in_place, chain.fragment_offsets)
+    for number, (tiling, weight, in_place, fragments) in enumerate(products):
         packets, letters = chain.channel_of(number)
+        tensor = sequence.ports.index(sequence.constants[weight.base.index])
         yield f"struct Product{number} {{"
         for type, numbers in (
             ("int", fields(tiling.product, "heads rows depth width parts packets letters")),
             ("int", fields(tiling, "slices across splits chunks strips turns early in_shared")),
             ("u32", fields(tiling, "first_block blocks kept_at")),
             ("u64", {"packets_at": packets, "letters_at": letters, "fragments_at": fragments}),
+            ("int", {"in_place": in_place, "tensor": tensor}),
+            ("u64", {"offset": weight.offset, "head_stride": weight.strides[0], "width_stride": weight.strides[2]}),
         ):
             yield "  static " + _constants(type, **numbers)
         yield "};"

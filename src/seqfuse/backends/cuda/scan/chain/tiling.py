@@ -39,8 +39,9 @@ class Product(NamedTuple):
 
     @property
     def packets(self) -> int:
-        """Of a column and a part."""
-        return ceil_div(self.depth, 8)
+        """Of a column and a part. A chunk's first 16 numbers already reach all four of its packets."""
+        chunks, rest = divmod(self.depth, 32)
+        return 4 * chunks + min(ceil_div(rest, 4), 4)
 
     @property
     def letters(self) -> int:
