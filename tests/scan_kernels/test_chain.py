@@ -11,6 +11,7 @@ from support.gpus import H100
 from support.scan_checks import Tensors, check, on_path
 
 import seqfuse
+from seqfuse.backends.cuda.scan.chain import layout, tiling
 from seqfuse.bench.python_loop import python_loop
 
 
@@ -74,6 +75,47 @@ def test_sliced_products_of_many_sequences(run, form):
         return any(own.slices > 1 or own.turns > 1 for own in chain.tilings)
 
     run(partial(chains.linear, batch=27, middle=600), form, wanted=is_sliced, training=False)
+
+
+@pytest.mark.parametrize(
+    ("form", "sizes", "in_place"),
+    [
+        pytest.param("chip", {}, True, id="ragged"),
+        pytest.param("cluster", {"count": 2}, True, id="heads"),
+        pytest.param("chip", {"depth": 256, "width": 128, "start": 0, "pitch": 256}, True, id="whole"),
+        pytest.param("chip", {"start": 2}, False, id="unaligned"),
+    ],
+)
+def test_weights_in_place(run, form, sizes, in_place):
+    def is_as_expected(chain):
+        return chain.in_place[0] == in_place
+
+    run(partial(chains.windowed, **sizes), form, wanted=is_as_expected, training=False)
+
+
+def test_weights_in_place_beyond_registers_and_shared_memory(run, monkeypatch):
+    def reads_late(chain):
+        return all(chain.in_place) and any(0 < own.in_shared < own.fragments - own.early for own in chain.tilings)
+
+    monkeypatch.setattr(tiling.Tiling, "early", property(lambda own: min(own.fragments, 6)))
+    for cached in (tiling.share, tiling._frontier):
+        monkeypatch.setattr(tiling, cached.__name__, cached.__wrapped__)
+    run(partial(chains.windowed, depth=300, width=420, pitch=304), "chip", wanted=reads_late, training=False)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_weights_in_place_give_the_bits_of_packed_ones(device, scale):
+    def outputs():
+        new = Tensors(torch.float32, torch.float32, device, training=False)
+        up, down = new.weight(68, 40) * scale, new.weight(40, 68) / scale
+        with in_form("chip") as taken, on_path("chain", device):
+            _, ys = seqfuse.scan(lambda h, x: (x + (h @ up.T).relu() @ down.T,) * 2, new(3, 40), new(3, 3, 40))
+        assert taken
+        return ys
+
+    with mock.patch.object(layout, "reads_in_place", return_value=False):
+        packed = outputs()
+    assert torch.equal(outputs(), packed)
 
 
 @pytest.mark.parametrize("form", FORMS[1:])

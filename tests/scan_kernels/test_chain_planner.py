@@ -74,6 +74,25 @@ def test_the_form_follows_the_weights(hidden, form):
     assert chains.form_of(planner.plan(problem, H100).chain) == form
 
 
+@pytest.mark.parametrize(
+    ("change", "tf32", "in_place"),
+    [
+        ({}, False, True),
+        ({}, True, False),
+        ({"start": 2}, False, False),
+        ({"pitch": 1030}, False, False),
+        ({"depth": 1022}, False, False),
+    ],
+    ids=["aligned", "tf32", "start", "pitch", "depth"],
+)
+def test_only_weights_that_cannot_be_read_in_place_take_scratch(change, tf32, in_place):
+    sizes = {"batch": 1, "depth": 1024, "width": 2048, "start": 4, "pitch": 1028} | change
+    chain = planner.plan(problem_of(partial(chains.windowed, **sizes))._replace(tf32=tf32), H100).chain
+    assert chain.in_place == [in_place, not tf32]
+    packed = 2 * 1024 * 2048 * (2 if tf32 or not in_place else 0)
+    assert chain.channel_bytes + chain.fragment_offsets[-1] <= 1.1 * packed + 2**17
+
+
 def test_the_step_path_takes_very_many_wide_sequences():
     problem = problem_of(partial(chains.linear, steps=1, batch=4000, hidden=1024, middle=1024))
     assert paths.choose_for(problem, H100, None, lambda path: "").path == "step"

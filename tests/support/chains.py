@@ -112,6 +112,20 @@ def linear(new, steps=3, batch=9, hidden=40, middle=300):
     return step, new(batch, hidden), new(steps, batch, hidden)
 
 
+def windowed(new, steps=3, batch=9, depth=44, width=50, start=4, pitch=56, count=1):
+    """For each of `count` heads, a window of a weight that lies as `nn.Linear`'s does. All around it is NaN."""
+    whole = new.given(torch.full((count, width + 1, pitch), torch.nan))
+    whole[:, 1:, start : start + depth] = new.weight(count, width, depth).detach()
+    back = new.weight(depth, width)
+
+    def step(h, x):
+        inner = torch.einsum("bgd,ged->bge", h, whole[:, 1:, start : start + depth])
+        h = (x + F.linear(inner.tanh(), back)).tanh()
+        return h, h
+
+    return step, new(batch, count, depth), new(steps, batch, count, depth)
+
+
 def shortcut(new, steps=4, batch=3, hidden=24):
     """Three products in a row, and one beside them that has all that time."""
     first, second, third, beside = (new.weight(hidden, hidden) for _ in range(4))
