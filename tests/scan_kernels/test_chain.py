@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import accuracy, chains, scan_checks, steps
 from support.chains import FORMS, in_form
-from support.gpus import H100
+from support.gpus import H100, planning_for
 from support.scan_checks import Tensors, check, on_path
 
 import seqfuse
@@ -100,7 +100,8 @@ def test_weights_in_place_beyond_registers_and_shared_memory(run, monkeypatch):
     monkeypatch.setattr(tiling.Tiling, "early", property(lambda own: min(own.fragments, 6)))
     for cached in (tiling.share, tiling._frontier):
         monkeypatch.setattr(tiling, cached.__name__, cached.__wrapped__)
-    run(partial(chains.windowed, depth=300, width=420, pitch=304), "chip", wanted=reads_late, training=False)
+    with planning_for(scan_checks.SMALL):
+        run(partial(chains.windowed, depth=300, width=420, pitch=304), "chip", wanted=reads_late, training=False)
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e25])

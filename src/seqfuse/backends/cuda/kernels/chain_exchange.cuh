@@ -23,8 +23,8 @@ struct LetterPlace {
 
 // `operand` is [HEADS, ROWS, DEPTH] in shared memory. Threads that would be idle take over some of the COPIES.
 //
-// A packet has four numbers from each half of its chunk. So the weights that four lanes need for one mma lie side by side,
-// and a load of them uses whole sectors.
+// A packet has four numbers from each half of its chunk. So the weights that four lanes need for one mma lie side by
+// side, and a load of them uses whole sectors.
 template <class P>
 INLINE void send(const Arguments& args, u32 step, const float* operand) {
   constexpr u32 COUNT = P::HEADS * P::ROWS * P::PACKETS, COPIES = Channel<P>::COPIES;

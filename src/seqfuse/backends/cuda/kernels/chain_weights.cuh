@@ -1,7 +1,7 @@
 // Where a multiplying warp gets its fragments: from the copy that chain_pack.cu made, or from the weight itself.
 //
-// Two float16 parts are as large as one float32. So reading such a weight IN_PLACE takes no more loads and no more
-// registers than a copy does: a lane splits the two runs of a patch into that patch's two fragments.
+// Two float16 parts are as large as one float32. So reading such a weight IN_PLACE takes no more loads than a copy
+// does: a lane splits the two runs of a patch into that patch's two fragments.
 #pragma once
 #include "chain_fragments.cuh"
 #include "chain_team.cuh"
@@ -48,7 +48,8 @@ __attribute__((noinline)) float keep_split(Runs runs, u32 first_kept, u32 count,
 // into registers while the block waits for its operand.
 template <class P>
 class Weights {
-  static constexpr int COUNT = P::CHUNKS * 2 * P::STRIPS * P::PARTS, TOGETHER = P::IN_PLACE ? 2 : 1;
+  static constexpr int COUNT = P::CHUNKS * 2 * P::STRIPS * P::PARTS;
+  static constexpr int TOGETHER = P::IN_PLACE ? 2 : 1;  // either fragment of a patch needs both its runs
   static constexpr int IN_L2 = round_up(COUNT - P::IN_SHARED, TOGETHER);
   static constexpr u32 KEPT_AT = P::KEPT_AT + 4 * THREADS;  // after the scales
   static_assert(P::EARLY % TOGETHER == 0);
@@ -64,7 +65,7 @@ class Weights {
     }
   }
 
-  // Starts the loads that `split_early` completes.
+  // Only starts the loads. `split_early` must follow.
   INLINE Weights(const Arguments& args, u32 panel) : stored(source(args, panel)) {
     UNROLLED(f, P::EARLY) early[f] = fetch(f);
   }
@@ -77,6 +78,7 @@ class Weights {
       }
   }
 
+  // A patch's fragments.
   INLINE void get(Words (&parts)[P::PARTS], int chunk, int half, int strip) const {
     const int f = ((chunk * 2 + half) * P::STRIPS + strip) * P::PARTS;
     UNROLLED(part, P::PARTS) parts[part] = f + part < P::EARLY ? early[f + part] : fetch(f + part);
