@@ -1,7 +1,10 @@
 """The chain's plans, without running them."""
 
 import itertools
+import pickle
 import re
+import subprocess
+import sys
 from functools import partial
 from unittest import mock
 
@@ -116,3 +119,17 @@ def test_compiles_without_spilling(gpu):
     chain = min((own for own in found if own.tilings), key=lambda own: own.cost(gpu))
     log = nvrtc.compile(Plan(chain, 0).kernel.source, gpu.capability).log
     assert re.findall(r"(\d+) bytes spill stores", log) == ["0"]
+
+
+def test_the_compiler_finishes_if_a_loop_carries_a_pointer():
+    """NVRTC 13.0 does not if any of the kernel's arguments goes through `global_pointer`."""
+    problem = problem_of(partial(chains.decodes, batch=2, hidden=70, words=90), until=chains.has_run_out)
+    chain = next(own for own in planner.candidates(problem, H100) if not all(own.in_place))
+    source, place = Plan(chain, 0).kernel.source, "stage_weights(args);"
+    assert place in source.text
+    walk = "for (int* p = tensor<int>(args, 0); *p; p += *p) --*p;"
+    source = source._replace(text=source.text.replace(place, walk + place))
+    script = "import pickle, sys; from seqfuse.runtime import nvrtc; nvrtc.compile(*pickle.load(sys.stdin.buffer))"
+    subprocess.run(
+        [sys.executable, "-c", script], input=pickle.dumps((source, H100.capability)), check=True, timeout=120
+    )

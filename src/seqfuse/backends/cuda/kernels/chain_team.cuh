@@ -5,6 +5,9 @@
 #pragma once
 #include "chain_sizes.cuh"
 
+// The compiler knows that these point to global memory, and `global_pointer` must not tell it again. NVRTC 13.0 keeps
+// changing its mind about the address space of a pointer that is loaded and then converted. It never finishes if the
+// kernel also has a loop that carries a pointer or a struct, and inlining can leave one in any kernel.
 struct Arguments {
   u64 steps;
   char* channels;
@@ -73,7 +76,7 @@ INLINE T* in_team(u32 offset) {
 
 template <class T>
 INLINE T* tensor(const Arguments& args, int index) {
-  return global_pointer<T>(reinterpret_cast<u64>(args.tensors[index]));
+  return static_cast<T*>(args.tensors[index]);
 }
 
 // A tensor whose first axis counts steps.

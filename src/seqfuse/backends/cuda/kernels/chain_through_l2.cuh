@@ -9,7 +9,7 @@ INLINE void open_channels() {}
 
 template <class T>
 INLINE T* in_channels(const Arguments& args, u64 offset) {
-  return global_pointer<T>(reinterpret_cast<u64>(args.channels) + offset);
+  return reinterpret_cast<T*>(args.channels + offset);
 }
 
 // The channels start with a word for each sequence's vote, and one that says that the loop has ended.

@@ -90,7 +90,7 @@ class Weights {
 
  private:
   INLINE static const Words* packed(const Arguments& args, u32 panel) {
-    return global_pointer<const Words>(reinterpret_cast<u64>(args.fragments) + P::FRAGMENTS_AT) +
+    return reinterpret_cast<const Words*>(args.fragments + P::FRAGMENTS_AT) +
            (panel * PRODUCT_WARPS + threadIdx.x / 32) * u64{32 * COUNT + 1};
   }
 
