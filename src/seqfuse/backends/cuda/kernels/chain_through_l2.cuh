@@ -27,7 +27,7 @@ INLINE bool all_done(const Arguments& args, u32 sequence, u32 step, bool going_o
   const u32 done = 2 * step + 2;
   sync_team();  // the team needs no more sums of this step
   if (member() == 0) post(votes(args) + sequence, done + going_on);
-  if (going_on) return false;  // as a condition of the loop, it can send NVRTC 13.0 into an endless one
+  if (going_on) return false;
   for (bool missing = true; missing;) {
     u32 least = ~0u, most = 0;
     UNROLLED(round, ceil_div(BATCH, 32)) {
