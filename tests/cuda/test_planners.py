@@ -113,8 +113,7 @@ def test_users_cells_compile_with_every_option(planner, cell):
 @pytest.mark.parametrize("name", ["copy", "clear", "add_up", "upload", "check_lengths", "find_large", "small_products"])
 def test_the_small_kernels_compile(name):
     spills = [spilled_bytes(nvrtc.compile(sources.source(name), target).log) for target in ((7, 5), (9, 0), (12, 0))]
-    assert spills[:2] == [0, 0]
-    assert spills[2] <= (28 if name == "small_products" and nvrtc.version() == (13, 0) else 0)  # a known spill
+    assert spills == [0, 0, 0]
 
 
 @pytest.mark.parametrize(("dtype", "tf32"), [(torch.float16, True), (torch.float32, False)], ids=str)

@@ -27,11 +27,13 @@ INLINE void fetch(Panel& panel, const View& view, u32 term, u64 first_line, u64 
   const u32 lane = threadIdx.x % 32;
   const bool along_depth = view.strides[2] == 1;
   view.at(view.offset(term, first_line, first_k), [&](const auto* corner) {
+    const auto* own = corner + (along_depth ? view.offset(0, 0, lane) : view.offset(0, lane % SIDE, lane / SIDE));
+    const u64 stride = along_depth ? view.strides[1] : 2 * view.strides[2];
     float numbers[SIDE];
     UNROLLED(i, SIDE) {
       const u32 line = along_depth ? i : lane % SIDE, k = along_depth ? lane : 2 * i + lane / SIDE;
       const bool inside = first_line + line < view.sizes[1] && first_k + k < view.sizes[2];
-      numbers[i] = inside ? load(corner + view.offset(0, line, k)) : 0.0f;
+      numbers[i] = inside ? load(own + i * stride) : 0.0f;
     }
     UNROLLED(i, SIDE) (along_depth ? panel[lane][i] : panel[2 * i + lane / SIDE][lane % SIDE]) = numbers[i];
   });
