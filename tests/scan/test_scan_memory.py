@@ -118,6 +118,12 @@ def test_a_filters_gradient_in_stretches(kernels, monkeypatch, sides, groups, op
     assert 0 < (rounded["gradient 0"] - exact["gradient 0"]).norm() < 2**-11 * exact["gradient 0"].norm()
 
 
+@pytest.mark.gpu
+def test_a_filters_gradient_over_many_steps_keeps_float32s_accuracy():
+    with modules.precision(torch.backends.cudnn.conv, tf32=False):
+        check(partial(convolved, sides=(96, 96), count=24), "step", "cuda")
+
+
 @pytest.mark.parametrize("path", ["cpu", "step"])
 def test_joined_images_in_chunks_of_steps(monkeypatch, path):
     monkeypatch.setattr(passes, "_CHUNK_BYTES", (1, 1))

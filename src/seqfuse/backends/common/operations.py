@@ -158,6 +158,8 @@ def of_all_steps(x: Value, timed: Sequence[bool], device: torch.device, multiply
 _SMALL_CONVOLUTION = 1 << 22
 # A filter's gradient copies its operands, so it takes them in stretches of about so many bytes.
 _STRETCH_BYTES, _MOST_STRETCHES = 32 << 20, 8
+# Of a stretch in full float32, where the error of cuDNN's long sums grows with the root of their length.
+_EXACT_STEPS = 3
 
 
 def to_tf32(x: Tensor) -> Tensor:
@@ -183,10 +185,12 @@ def _filter_gradient(x: Value, device: torch.device, round_images: Round) -> Fun
         return flat_results(function(grad, input, *others))[x.index]
 
     def whole(grad: Tensor, input: Tensor, *others: Tensor) -> Tensor:
-        grad, input = grad.flatten(0, 1), input.flatten(0, 1)
+        steps, grad, input = len(grad), grad.flatten(0, 1), input.flatten(0, 1)
         if grad.is_cuda and grad.dtype == torch.float32 and grad.numel() + input.numel() <= _SMALL_CONVOLUTION:
             return share(*(y.double() for y in (grad, input, *others))).float()
         stretches = min(ceil_div(grad.nbytes + input.nbytes, _STRETCH_BYTES), _MOST_STRETCHES)
+        if grad.is_cuda and grad.dtype == torch.float32 and not _cudnn_truncates(grad):
+            stretches = max(stretches, ceil_div(steps, _EXACT_STEPS))
         if stretches <= 1:
             return share(grad, input, *others).contiguous()
         total = grad.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
