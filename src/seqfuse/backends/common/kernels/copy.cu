@@ -12,6 +12,11 @@ INLINE void read_run(const T* place, u64 stride, u64 count, float (&run)[8]) {
   if (count >= 8 && stride == 1 && starts_on(place, 16)) {
     const auto stored = *reinterpret_cast<const Vector<T, 8>*>(place);
     UNROLLED(k, 8) run[k] = load(&stored[k]);
+  } else if (count >= 8 && stride == 1 && starts_on(place, sizeof(Stored<T>))) {
+    UNROLLED(k, 4) {
+      const Pair two = widen<T>(reinterpret_cast<const Stored<T>*>(place)[k]);
+      run[2 * k] = two[0], run[2 * k + 1] = two[1];
+    }
   } else {
     UNROLLED(k, 8)
       if (k < count) run[k] = load(place + k * stride);
@@ -24,6 +29,8 @@ INLINE void write_run(T* place, u64 count, const float (&run)[8]) {
     Vector<Stored<T>, 4> stored;
     UNROLLED(k, 4) stored[k] = narrow<T>({run[2 * k], run[2 * k + 1]});
     *reinterpret_cast<Vector<Stored<T>, 4>*>(place) = stored;
+  } else if (count >= 8 && starts_on(place, sizeof(Stored<T>))) {
+    UNROLLED(k, 4) store_aligned(place + 2 * k, {run[2 * k], run[2 * k + 1]});
   } else {
     UNROLLED(k, 8)
       if (k < count) store(place + k, run[k]);
