@@ -141,7 +141,7 @@ def test_warpgroups(device, monkeypatch, cell, dtype, hidden, layers, options):
         call = call._replace(input=call.input * torch.logspace(-9, 9, batch, device=device)[:, None])
     with (
         preferring(layers=layers, staged=True),
-        mock.patch.object(source, "pack_weights", wraps=source.pack_weights) as loaded,
+        mock.patch.object(source, "recurrence", wraps=source.recurrence) as loaded,
     ):
         ours = check_path("wide", stack, call, training=cell is not RNN_RELU and hidden < 100)
     assert loaded.call_args_list[0].args[0].staged

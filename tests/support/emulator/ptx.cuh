@@ -130,8 +130,9 @@ struct alignas(8) Barrier {
   void init(int count) { *this = {0, u8(count), u8(count), 0}; }
   void arrive() { arrive_expecting(0); }
   void arrive_expecting(int expected) { --pending, count_bytes(expected); }
+  bool has_ended(u32 parity) const { return phase != parity; }
   void wait(u32 parity) {
-    wait_until([this, parity] { return phase != parity; });
+    wait_until([this, parity] { return has_ended(parity); });
   }
 
   void count_bytes(int more) {
@@ -155,6 +156,7 @@ void send_to(u32 block, Vector<u32, N>* place, Vector<u32, N> x, Barrier* barrie
 }
 
 inline void prefetch_to_l2(const void*) {}
+inline Words stream(const Words* place) { return *place; }
 
 // A copy lands as late as it may.
 template <class T>

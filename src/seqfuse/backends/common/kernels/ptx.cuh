@@ -189,6 +189,16 @@ struct Barrier {
                  : "memory");
 #undef WAIT
   }
+
+  // Whether `wait` would return at once. If so, it orders as much.
+  INLINE bool has_ended(u32 parity) {
+    u32 ended;
+    asm volatile("{.reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2; selp.u32 %0, 1, 0, done;}"
+                 : "=r"(ended)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return ended;
+  }
 };
 #else  // Turing has none in hardware.
 struct alignas(8) Barrier {
@@ -206,8 +216,13 @@ struct alignas(8) Barrier {
   }
 
   INLINE void wait(u32 parity) {
-    while (phase == parity) __nanosleep(0);
+    while (!has_ended(parity)) __nanosleep(0);
+  }
+
+  INLINE bool has_ended(u32 parity) {
+    if (phase == parity) return false;
     __threadfence_block();
+    return true;
   }
 };
 #endif
@@ -238,6 +253,15 @@ INLINE void send_to(u32 block, Vector<u32, 2>* place, Vector<u32, 2> x, Barrier*
 }
 
 INLINE void prefetch_to_l2(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
+
+// Of memory that nobody writes, and that is read from end to end: L2 takes in 256 bytes at a time, and L1 keeps nothing.
+INLINE Words stream(const Words* place) {
+  Words x;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "l"(place));
+  return x;
+}
 
 // Copies from global to shared memory that need no register while they are under way.
 
@@ -313,6 +337,7 @@ INLINE void settle(float& x) { asm volatile("" : "+f"(x)); }
 INLINE void settle(u32& x) { asm volatile("" : "+r"(x)); }
 INLINE void settle(u64& x) { asm volatile("" : "+l"(x)); }
 
+// Settle an address that is one of the kernel's arguments first. Otherwise NVRTC 13.0 may never finish compiling.
 template <class T>
 INLINE T* global_pointer(u64 address) {
   return static_cast<T*>(__cvta_global_to_generic(address));

@@ -26,9 +26,10 @@ struct Arguments {
   alignas(8) u32 float_states;  // are `first` and `last` float32, whatever Real is?
   alignas(8) u32 gradient_rows;
   alignas(8) float keep_scale;
-  const u8* large;             // [B], if another kernel shares the batch: those that belong to the one with two PARTS
-  void* channels;              // wide.cu's, zeroed
-  const Fragments* fragments;  // [products, BLOCKS]
+  const u8* large;  // [B], if another kernel shares the batch: those that belong to the one with two PARTS
+  void* channels;   // wide.cu's, zeroed
+  // The matrix of each product, or its fragments [products, BLOCKS].
+  Choose<IN_PLACE, const Real* [2 * SWEEPS], const Fragments*>::Type weights;
   Sweep sweeps[SWEEPS];
 
   // Of this block's group. In a packed batch, it ends with its first sequence.

@@ -18,7 +18,7 @@ struct Runs {
   INLINE Run operator[](u32 f) const {
     const WeightPlace to = tiling.offset(f / 2, f % 2);
     const bool exists = static_cast<int>(to.k) < depth && static_cast<int>(to.n) < width;
-    return exists ? *reinterpret_cast<const Run*>(first + to.n * width_stride + to.k) : Run{};
+    return exists ? stream(reinterpret_cast<const Run*>(first + to.n * width_stride + to.k)) : Run{};
   }
 };
 
@@ -65,9 +65,13 @@ class Weights {
     }
   }
 
-  // Only starts the loads. `split_early` must follow.
+  // Only starts the loads. `split_early` must follow. In place, the two halves of a chunk share their cache lines.
   INLINE Weights(const Arguments& args, u32 panel) : stored(source(args, panel)) {
-    UNROLLED(f, P::EARLY) early[f] = fetch(f);
+    constexpr int OF_HALF = P::STRIPS * P::PARTS;
+    UNROLLED(n, round_up(P::EARLY, 2 * OF_HALF)) {
+      const int f = P::IN_PLACE ? n / (2 * OF_HALF) * 2 * OF_HALF + n % 2 * OF_HALF + n / 2 % OF_HALF : n;
+      if (f < P::EARLY) early[f] = fetch(f);
+    }
   }
 
   INLINE void split_early() {

@@ -35,8 +35,6 @@ struct ClusterSource {
     Inbox& inbox = shared.inboxes[turn.tile][turn.step & 1];
     inbox.filled.wait(turn.step >> 1 & 1);
     UNROLLED(piece, PIECES) packets[piece] = inbox.packets[Lane().place(piece, width)];
-    if constexpr (BLOCKS > 1)
-      if (threadIdx.x == 0) expect_packets(inbox, width);
   }
 };
 
@@ -65,6 +63,8 @@ struct ClusterLink {
     if constexpr (BLOCKS == 1) {
       __syncwarp();
       if (threadIdx.x % 32 == 0) inbox.filled.arrive();
+    } else if (turn.step > 0 && coord.index == TEAM_THREADS - 1) {
+      expect_packets(shared.inboxes[turn.tile][~turn.step & 1], args.width);  // the product has read it
     }
   }
 

@@ -5,10 +5,6 @@
 
 constexpr bool BFLOAT = SAME<Operand, BFloat>;
 
-// An mma's operand must lie in neighbouring registers. If its words are mere copies from elsewhere, the assembler
-// gathers them anew for every mma. So they are computed, with a zero that it cannot see through.
-INLINE u32 fresh(u32 word, const Arguments& args) { return word | args.sequences.steps >> 31; }
-
 // One tile is an mma's narrow operand, and the weights are its wide one. This has the shortest latency.
 class OneTile {
  public:
@@ -20,8 +16,8 @@ class OneTile {
   INLINE static u32 first_column(const Lane& lane) { return 2 * lane.q; }
   INLINE static u32 first_row(const Lane& lane) { return lane.row(0, 0); }
 
-  template <class Put>
-  INLINE void times(const Weights& weights, Put put) const {
+  template <class Put, class Done>
+  INLINE void times(const Weights& weights, Put put, Done done_with_packets) const {
     // Four mmas that do not depend on each other hide their latency. More would only take registers.
     constexpr int BATCH = STRIPS % 4 == 0 ? 4 : STRIPS;
     constexpr int CHAINS = BATCH >= 3 ? 1 : BATCH == 2 || CHUNKS == 1 ? 2 : 4;
@@ -41,6 +37,7 @@ class OneTile {
             add(chains[strip][(2 * chunk + half) % CHAINS], 0, 0);
             if constexpr (PARTS > 1) add(lows[strip][0], 0, 1), add(lows[strip][BATCH < 3], 1, 0);
           }
+      if (batch == STRIPS / BATCH - 1) done_with_packets();
       UNROLLED(twins, BATCH / TWINS)
         UNROLLED(s, 2) {
           Vector<Pair, TWINS> sums;
@@ -79,8 +76,8 @@ class TwoTiles {
   INLINE static u32 first_column(const Lane& lane) { return lane.column; }
   INLINE static u32 first_row(const Lane& lane) { return lane.row(0, 0) - lane.column + 2 * lane.q; }
 
-  template <class Put>
-  INLINE void times(const Weights& weights, Put put) const {
+  template <class Put, class Done>
+  INLINE void times(const Weights& weights, Put put, Done) const {
     constexpr int BATCH = STRIPS % 2 == 0 ? 2 : STRIPS == 3 ? 3 : 1;
     UNROLLED(batch, STRIPS / BATCH) {
       float sums[BATCH][2][4] = {};

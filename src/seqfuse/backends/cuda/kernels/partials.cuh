@@ -9,8 +9,11 @@ class Partials {
     UNROLLED(bin, TEAMS) emptied[bin].init(readers / 32);
   }
 
-  // A writer claims a bin, puts its sums, and announces them.
-  INLINE void claim(u32 bin, u32 parity) { emptied[bin].wait(parity); }
+  // A writer claims a bin, puts its sums, and announces them. A bin that `is_free` needs no claim.
+  INLINE bool is_free(u32 bin, u32 parity) { return ALWAYS_FREE || emptied[bin].has_ended(parity); }
+  INLINE void claim(u32 bin, u32 parity) {
+    if constexpr (!ALWAYS_FREE) emptied[bin].wait(parity);
+  }
 
   INLINE static u32 first_place(const Lane& lane) {
     return lane.depth_warp * 4 * TWO + start_of(Tiles::first_column(lane)) + Tiles::first_row(lane) / 2;
@@ -38,6 +41,7 @@ class Partials {
   }
 
   INLINE void release(u32 bin) {
+    if constexpr (ALWAYS_FREE) return;
     __syncwarp();
     if (threadIdx.x % 32 == 0) emptied[bin].arrive();
   }
@@ -52,6 +56,9 @@ class Partials {
   }
 
  private:
+  // In a cluster, every warp waits for the packets that its own block made of a tile's last sums.
+  static constexpr bool ALWAYS_FREE = CLUSTERED && TILES <= TEAMS;
+
   // Sequences are skewed so that neither the writers, four sequences at a time, nor the readers meet in a bank.
   static constexpr int ROW_PAIRS = round_up(ROW_WARPS * STRIPS * 8, 16), ODD = ROW_PAIRS + 8, TWO = 2 * ROW_PAIRS + 20;
   INLINE static u32 start_of(u32 column) { return column / 2 * TWO + column % 2 * ODD; }

@@ -4,6 +4,9 @@
 
 using ProductMemory = Overflow;
 
+// With one set of registers and other tiles to come, the next packets are asked for as soon as the last mma has them.
+constexpr bool ASKS_SOON = EARLY == 0 && TILES_PER_MMA == 1 && TILES > 2;
+
 // The life of a warp that multiplies. `source.ask(turn, packets)` may start to load a tile's operand, and
 // `source.take(turn, packets)` completes it.
 template <class Source>
@@ -11,7 +14,7 @@ INLINE void multiply(const Arguments& args, const Source& source, ProductMemory&
                      int readers) {
   u32 place = Partials::first_place(Lane());
   settle(place);
-  const Weights weights(args.fragments[blockIdx.z * BLOCKS + blockIdx.x], memory);
+  const Weights weights(args, memory);
   Turn turn = {0, 0}, coming = turn;
   u32 parities = ~0u;
   const u32 steps = args.steps();
@@ -28,8 +31,8 @@ INLINE void multiply(const Arguments& args, const Source& source, ProductMemory&
   const auto run = [&](auto constant) {
     constexpr int set = decltype(constant)::VALUE;
     const u32 bin = turn.tile % TEAMS;
-    // A tile's own bin is long since free, and is claimed before the wait. A shared one is still being read, and
-    // is claimed as late as can be.
+    // A tile's own bin is long since free, and is claimed before the wait. A shared one may still be being read. It is
+    // tested while the mmas run, and claimed after them only if that failed.
     const auto claim = [&] {
       UNROLLED(i, TILES_PER_MMA) partials.claim(bin + i, parities >> bin & 1);
     };
@@ -38,14 +41,20 @@ INLINE void multiply(const Arguments& args, const Source& source, ProductMemory&
     if constexpr (EARLY > 0) ask((set + EARLY) % SETS);
     const Tiles tiles(packets[set], args);
     if constexpr (TILES_PER_MMA > 1) ask(set);
-    tiles.times(weights, [&](int tile, int s, int rows, const auto& sums) {
-      if (TILES > TEAMS && tile == 0 && s == 0 && rows == 0) claim();
+    bool is_free = true;
+    if constexpr (TILES > TEAMS)
+      UNROLLED(i, TILES_PER_MMA) is_free &= partials.is_free(bin + i, parities >> bin & 1);
+    const auto put = [&](int tile, int s, int rows, const auto& sums) {
+      if (tile == 0 && s == 0 && rows == 0 && !is_free) claim();
       partials.put(bin + tile, place, s, rows, sums);
+    };
+    tiles.times(weights, put, [&] {
+      if constexpr (ASKS_SOON) ask(set);
     });
     UNROLLED(i, TILES_PER_MMA) partials.announce(bin + i, readers);
     // Packets that are asked for before they are written cost a second trip through L2, and slow the writes down.
     if (PAUSE && (LAYERS == 1 || blockIdx.z < LAYERS)) pause(PAUSE);
-    if constexpr (EARLY == 0 && TILES_PER_MMA == 1) ask(set);
+    if constexpr (EARLY == 0 && TILES_PER_MMA == 1 && !ASKS_SOON) ask(set);
     parities ^= 1 << bin;
     turn = turn.next(0, TILES_PER_MMA, args.tiles);
     return turn.step < steps;

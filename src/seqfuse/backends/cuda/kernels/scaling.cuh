@@ -19,7 +19,7 @@ INLINE int code_shift(int word) { return word ? 15 - word : 11; }
 constexpr float LOW_SCALE = 2048.0f;
 
 INLINE u32 pack_part(Pair x, bool low) {
-  const u32 high = pack_half(x);  // NVRTC 13.0 can loop for ever over a choice between the two as pairs of floats
+  const u32 high = pack_half(x);
   return low ? pack_half((x + unpack_half(high) * both(-1.0f)) * both(LOW_SCALE)) : high;
 }
 

@@ -86,6 +86,8 @@ class InputRing {
           fetch(element, word(element, row, i), element.at(tensors, pair.lanes[i], view.time(coming.step)));
         row += ceil_div(sizeof(T), 4);
       });
+      if (const u32 later = coming.step + PREFETCHED_STEPS; PREFETCHED_STEPS && later < view.args.steps())
+        prefetch_record<Inputs>(tensors, pair.lanes[0], view.time(later));
     }
     commit_copies();
     coming = view.after(coming);

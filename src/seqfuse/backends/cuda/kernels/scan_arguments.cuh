@@ -17,7 +17,7 @@ struct Arguments {
   alignas(8) u32 width;
   alignas(8) u32 tiles;
   void* channels;
-  const Fragments* fragments;  // [heads, BLOCKS]
+  const Fragments* weights;  // [heads, BLOCKS]
   Sweep sweeps;
 
   INLINE u32 steps() const { return sequences.steps; }

@@ -175,9 +175,10 @@ class Prefetcher {
     if (idle()) return;
     if (coming.step < view.steps && view.has_row(coming)) {
       const u32 row = view.row(coming);
-      if (BACKWARD || !fed)
-        UNROLLED(i, FETCHED - BACKWARD) fetch(i, gates[row] + i * PITCH);
-      if (BACKWARD && view.sweep.output) fetch(TAPE_ROWS, output[row]);
+      each_input(row, [&](int i, const Real* place) { fetch(i, place); });
+      // In a packed batch that is some other thread's row, which does as well.
+      const u32 later = row + PREFETCHED_STEPS * view.time_stride * view.args.sequences.batch;
+      if (PREFETCHED_STEPS && later < all_rows()) each_input(later, [](int, const Real* place) { prefetch_to_l2(place); });
       if constexpr (RESETS) fetch_reset();
       if (DROPOUT && view.sweep.keep)
         UNROLLED(i, 2)
@@ -194,6 +195,13 @@ class Prefetcher {
   INLINE u64 all_rows() const { return view.args.sequences.rows; }
   INLINE const u8* keep(Turn turn) const {
     return view.sweep.keep + static_cast<u64>(view.row(turn)) * HIDDEN + view.coord.unit;
+  }
+
+  template <class Use>
+  INLINE void each_input(u32 row, Use use) const {
+    if (BACKWARD || !fed)
+      UNROLLED(i, FETCHED - BACKWARD) use(i, gates[row] + i * PITCH);
+    if (BACKWARD && view.sweep.output) use(TAPE_ROWS, output[row]);
   }
 
   INLINE void fetch(int i, const Real* place) {

@@ -49,7 +49,7 @@ class Arguments(NamedTuple):
     keep_scale: Int
     large: Buffer | None
     channels: Buffer
-    fragments: Buffer
+    weights: Buffer | list[Buffer | None]
     sweeps: list[Sweep]
 
 
@@ -109,19 +109,21 @@ def _packed_once(device: int, tiling: Tiling, matrices: Sequence[Buffer]) -> tor
     return program.finish()((), ())[0]
 
 
-def packed(
+def prepared(
     program: Program, tiling: Tiling, matrices: Sequence[Buffer], tiles: Int, frozen: Frozen | None = None
-) -> tuple[Buffer, Buffer]:
-    """The fragments of these weights, and in scratch for each of them the zeroed channels of so many tiles."""
+) -> tuple[Buffer | list[Buffer | None], Buffer]:
+    """These weights as the kernel takes them, and in scratch for each of them the zeroed channels of so many tiles."""
     channels = program.scratch((len(matrices), tiles, 0 if tiling.clustered else tiling.channel_bytes), torch.uint8)
-    if frozen is None:
+    if not (frozen or tiling.work.in_place):
         fragments = program.scratch(_fragments_shape(tiling, matrices), torch.uint8)
         _pack(program, tiling, matrices, fragments, channels)
         return fragments, channels
     if not tiling.clustered:
         copies.clear(program, channels)
-    key = source.pack_weights(tiling), *matrices
-    return frozen.kept(key, lambda: _packed_once(program.device, tiling, matrices)), channels
+    if frozen and not tiling.work.in_place:
+        key = source.pack_weights(tiling), *matrices
+        return frozen.kept(key, lambda: _packed_once(program.device, tiling, matrices)), channels
+    return [*matrices, *[None] * (2 * source.sweeps(tiling.work) - len(matrices))], channels
 
 
 class OnChipPlan(NamedTuple):
@@ -161,7 +163,7 @@ class OnChipPlan(NamedTuple):
         for start in range(0, len(sweeps), at_once):
             with program.scope():
                 matrices = [*recurrent[start : start + at_once], *between]
-                fragments, channels = packed(program, tiling, matrices, groups * tiles, layers[0].frozen)
+                weights, channels = prepared(program, tiling, matrices, groups * tiles, layers[0].frozen)
                 arguments = Arguments(
                     sequences=sequences,
                     width=width,
@@ -172,7 +174,7 @@ class OnChipPlan(NamedTuple):
                     keep_scale=next((layer.dropout.scale for layer in layers if layer.dropout), 0),
                     large=large,
                     channels=channels,
-                    fragments=fragments,
+                    weights=weights,
                     sweeps=[sweeps[start + index % at_once] for index in range(most_sweeps)],
                 )
                 kernels.launch(program, loop, (tiling.blocks, groups, multiplied), arguments)

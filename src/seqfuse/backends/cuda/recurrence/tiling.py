@@ -77,6 +77,11 @@ class Work(NamedTuple):
         return self.dtype == torch.float32
 
     @property
+    def in_place(self) -> bool:
+        """Whether the kernel reads the weights where they lie. Turned, scaled or odd ones are packed first."""
+        return not (self.backward or self.scaled or self.given or self.hidden % 2)
+
+    @property
     def demands(self) -> Demands:
         return self.given or _demands(self)
 

@@ -46,7 +46,7 @@ class Arguments(NamedTuple):
     width: int
     tiles: int
     channels: Buffer
-    fragments: Buffer
+    weights: Buffer | list[Buffer | None]
     sweeps: printer.Tensors
 
 
@@ -112,8 +112,8 @@ class Plan(NamedTuple):
         tiling, _, groups, tiles, width, heads = self.schedule
         loop = Kernel(self.source(buffers), tiling.threads, tiling.shared_bytes, cooperative=not tiling.clustered)
         with program.scope():
-            fragments, channels = launch.packed(program, tiling, self._matrices(program, buffers), groups * tiles)
-            arguments = Arguments(buffers.steps, width, tiles, channels, fragments, printer.tensors_of(buffers))
+            weights, channels = launch.prepared(program, tiling, self._matrices(program, buffers), groups * tiles)
+            arguments = Arguments(buffers.steps, width, tiles, channels, weights, printer.tensors_of(buffers))
             kernels.launch(program, loop, (tiling.blocks, groups, heads), arguments)
 
 
