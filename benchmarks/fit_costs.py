@@ -7,6 +7,7 @@ some drawn at random. Two lengths of sequence tell the time of a step from that 
 import functools
 import itertools
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,6 +27,7 @@ from seqfuse.runtime.device import Gpu
 
 DEVICE = torch.device("cuda", 0)
 SHORT, LONG = 20, 180
+DOUBT, LOSS_WEIGHT = 0.02, 8  # estimates within such a share of each other count as a toss-up
 BACKWARDS = (True,)  # a long call in the other direction would be cut in two
 # Hidden size, batch and layers.
 SHAPES = [(32, 512, 1), (128, 32, 1), (128, 1024, 1), (256, 1, 1), (256, 128, 1), (512, 16, 1), (512, 256, 1)]
@@ -45,7 +47,7 @@ def samples(gpu: Gpu) -> Iterator[tuple[Problem, tuple[Schedule, ...]]]:
         problem = Problem(lstm, 8, hidden, batch, dtype, dtype, BACKWARDS, layers, tf32=tf32, training=backward)
         for path in (cluster, wide) if layers == 1 else (wide,):
             before, own = ranked(problem, path, gpu, False)[:backward], ranked(problem, path, gpu, backward)
-            for schedule in own[:3] + draw.sample(own[3:20], min(2, len(own[3:20]))) if len(before) == backward else ():
+            for schedule in own[:6] + draw.sample(own[6:30], min(3, len(own[6:30]))) if len(before) == backward else ():
                 yield problem, (*before, schedule)
 
 
@@ -88,20 +90,31 @@ def step_times(chosen: Sequence[tuple[Problem, tuple[Schedule, ...]]], runs: Seq
 
 
 def fit(gpu: Gpu, measured: list[tuple[Problem, Schedule, float]]) -> tuple[cost.Rates, float]:
-    """Gauss-Newton on logarithms, with a slight pull to the present rates. Also gives the typical relative error."""
+    """Gauss-Newton on logarithms, with a slight pull to the present rates. Also gives the typical relative error.
+
+    The rates are there to choose, so the time that a wrong choice among a pass's schedules would lose counts too.
+    """
+    times, rivals = np.log([time for *_, time in measured]), defaultdict(list)
+    for index, (problem, schedule, _) in enumerate(measured):
+        rivals[problem, schedule.tiling.work].append(index)
 
     def errors(logs: np.ndarray) -> np.ndarray:
         rates = cost.Rates(*np.exp(logs))
-        return np.log([cost.step_time(problem, schedule, gpu, rates) / time for problem, schedule, time in measured])
+        expected = np.log([cost.step_time(problem, schedule, gpu, rates) for problem, schedule, _ in measured])
+        lost = [
+            np.average(times[own] - times[own].min(), weights=np.exp((expected[own].min() - expected[own]) / DOUBT))
+            for own in rivals.values()
+        ]
+        return np.r_[expected - times, np.sqrt(LOSS_WEIGHT * np.array(lost))]
 
     logs = present = np.log(cost.RATES)
-    identity, pull, nudge = np.eye(len(logs)), 0.2, 1e-4
+    identity, pull, nudge = np.eye(len(logs)), 0.4, 1e-4
     for _ in range(30):
         now = errors(logs)
         slopes = np.stack([errors(logs + nudge * unit) - now for unit in identity], axis=1) / nudge
         change = np.linalg.lstsq(np.vstack([slopes, pull * identity]), -np.r_[now, pull * (logs - present)])[0]
         logs = logs + change / 2
-    return cost.Rates(*np.exp(logs)), float(errors(logs).std())
+    return cost.Rates(*np.exp(logs)), float(errors(logs)[: len(times)].std())
 
 
 def main() -> None:

@@ -22,8 +22,8 @@ constexpr int TEAM_THREADS = UNITS / 2 * 8;
 constexpr int CELL_THREADS = TEAMS * TEAM_THREADS;
 
 // Loads return in the order that they were issued, so one that misses L2 would hold up the wide path's packets behind
-// it. A team's inputs are therefore brought into L2 so many steps before it fetches them.
-constexpr u32 PREFETCHED_STEPS = CLUSTERED ? 0 : TILES == 1 ? 4 : 2;
+// it. With no other tile to fill that time, a team's inputs are brought into L2 so many steps before it fetches them.
+constexpr u32 PREFETCHED_STEPS = !CLUSTERED && TILES == 1 ? 4 : 0;
 
 // One step of one tile. Steps count in the order that they are run, whichever way that is in time.
 struct Turn {

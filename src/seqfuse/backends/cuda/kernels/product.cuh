@@ -31,8 +31,8 @@ INLINE void multiply(const Arguments& args, const Source& source, ProductMemory&
   const auto run = [&](auto constant) {
     constexpr int set = decltype(constant)::VALUE;
     const u32 bin = turn.tile % TEAMS;
-    // A tile's own bin is long since free, and is claimed before the wait. A shared one may still be being read. It is
-    // tested while the mmas run, and claimed after them only if that failed.
+    // A tile's own bin is long since free, and is claimed before the wait. A shared one may still be being read, and is
+    // claimed as late as can be. That wait would hold back loads that are asked for soon, so a test tries to spare it.
     const auto claim = [&] {
       UNROLLED(i, TILES_PER_MMA) partials.claim(bin + i, parities >> bin & 1);
     };
@@ -41,9 +41,7 @@ INLINE void multiply(const Arguments& args, const Source& source, ProductMemory&
     if constexpr (EARLY > 0) ask((set + EARLY) % SETS);
     const Tiles tiles(packets[set], args);
     if constexpr (TILES_PER_MMA > 1) ask(set);
-    bool is_free = true;
-    if constexpr (TILES > TEAMS)
-      UNROLLED(i, TILES_PER_MMA) is_free &= partials.is_free(bin + i, parities >> bin & 1);
+    const bool is_free = TILES <= TEAMS || (ASKS_SOON && partials.is_free(bin, parities >> bin & 1));
     const auto put = [&](int tile, int s, int rows, const auto& sums) {
       if (tile == 0 && s == 0 && rows == 0 && !is_free) claim();
       partials.put(bin + tile, place, s, rows, sums);

@@ -30,13 +30,15 @@ INLINE void fill(Stage& stage, const Packet (&packets)[2 * LOADS]) {
   show_to_tensor_cores();
 }
 
-INLINE void start_product(const Weights& weights, const Stage& stage, float (&sums)[2][4]) {
+INLINE void times(const Weights& weights, const Stage& stage, float (&sums)[2][4]) {
   const u64 operand = swizzled_operand(stage.packets);
   begin_warpgroup_mmas();
   UNROLLED(k, FRAGMENTS) {
     const u32 packet = k / 4 * 2 * 64 + k % 4 * 2;
     warpgroup_mma<BFLOAT>(sums, weights.fragment(k / 2, k % 2, 0), operand + packet, k > 0);
   }
+  await_warpgroup_mmas();
+  UNROLLED(i, 8) settle(sums[i / 4][i % 4]);
 }
 
 template <class Source>
@@ -62,14 +64,10 @@ INLINE void multiply(const Arguments& args, const Source& source, ProductMemory&
     wait_at(1 + TEAMS, PRODUCT_THREADS);
 
     float sums[2][4];
-    start_product(weights, stage, sums);
-    const bool are_free = partials.is_free(0, !parity) & partials.is_free(1, !parity);
-    await_warpgroup_mmas();
-    UNROLLED(i, 8) settle(sums[i / 4][i % 4]);
-    if (!are_free)
-      UNROLLED(tile, 2) partials.claim(tile, !parity);
+    times(weights, stage, sums);
     UNROLLED(tile, 2) {
       const Pair scales = SCALED ? stage.scales[tile][threadIdx.x % 4] * both(weights.scale) : both(1.0f);
+      partials.claim(tile, !parity);
       UNROLLED(s, 2) partials.put(tile, place, s, 0, Pair{sums[tile][s], sums[tile][2 + s]} * both(scales[s]));
       partials.announce(tile, readers);
     }

@@ -16,43 +16,44 @@ _MEMORY_BYTES, _PRODUCT_FLOPS = 2.5e6, 5e8  # in a microsecond
 
 
 class Rates(NamedTuple):
-    """Nanoseconds, fitted to timings on an H100 and an H200. benchmarks/fit_costs.py fits them anew."""
+    """Nanoseconds, fitted to timings on an H200. benchmarks/fit_costs.py fits them anew."""
 
-    product: float = 10.5
-    mma: float = 0.421
-    lone_mma: float = 0.522  # more, where no second warp shares the scheduler
-    overflow_fragment: float = 1.01
-    chunk: float = 1.79
-    partial_row: float = 0.146
-    paired_partial_row: float = 0.169
-    decoded_chunk: float = 12.4
-    cell: float = 158
-    cell_node: float = 3.17
-    cell_partial: float = 5.31
-    cell_scaled: float = 98
-    cell_letter: float = 39.8
-    cell_chip: float = 4.59  # where it queues behind the polling of L2
-    cell_wavefront: float = 12
-    cell_crowding: float = 0.636  # a share, for each warp that a team has on a scheduler
-    cell_on_path: float = 0.504  # the share that comes between receiving and publishing
-    product_issue: float = 1.58  # the shares of each stage's time in which a scheduler can do nothing else
-    cell_issue: float = 0.652
-    handover: float = 0.923  # the share of the product's time that a lone team cannot overlap
-    queue: float = 0.558  # the share of each other tile's turn that a tile waits for
-    block_hop: float = 14.3
-    cluster_hop: float = 161
-    cluster_kilobyte: float = 62.3
-    chip_hop: float = 476
-    chip_hop_block: float = 2.53
-    mail_hop: float = 713
-    chip_kilobyte: float = 12.8
-    chip_row: float = 2.37
-    polled_chunk: float = 16.6
-    round_trip: float = 288
-    staged_tile: float = 124
-    staged_fragment: float = 9.22
-    staged_scaled: float = 40.1
-    staged_issue: float = 0.328
+    product: float = 35.4
+    mma: float = 0.229
+    lone_mma: float = 0.467  # more, where no second warp shares the scheduler
+    overflow_fragment: float = 1.31
+    chunk: float = 1.65
+    partial_row: float = 0.213
+    paired_partial_row: float = 0.274
+    decoded_chunk: float = 7.9
+    cell: float = 143
+    cell_node: float = 2.82
+    cell_partial: float = 3.52
+    cell_scaled: float = 197
+    cell_letter: float = 34.3
+    cell_carried: float = 49.9  # where a team puts a tile's state away between its turns
+    cell_wavefront: float = 33.2
+    cell_crowding: float = 0.689  # a share, for each warp that a team has on a scheduler
+    cell_on_path: float = 0.649  # the share that comes between receiving and publishing
+    product_issue: float = 1.44  # the shares of each stage's time in which a scheduler can do nothing else
+    cell_issue: float = 0.465
+    chip_turn: float = 256  # that a team loses behind the polling of L2
+    queue: float = 0.26  # the share of each other tile's turn that a tile waits for
+    block_hop: float = 15.5
+    cluster_hop: float = 87.1
+    cluster_kilobyte: float = 71
+    chip_hop: float = 350
+    chip_hop_block: float = 2.43
+    mail_hop: float = 583
+    paired_hop: float = 380  # two tiles that share an mma wait for each other
+    polling_row: float = 71.8  # for each further warp that polls the same packets
+    chip_kilobyte: float = 2.57
+    polled_chunk: float = 23.1
+    round_trip: float = 253
+    staged_tile: float = 120
+    staged_fragment: float = 8.51
+    staged_scaled: float = 43
+    staged_issue: float = 0.353
 
 
 RATES = Rates()
@@ -83,7 +84,7 @@ def _cell_time(tiling: Tiling, rates: Rates) -> float:
     time = rates.cell + rates.cell_node * work.demands.operations + rates.cell_scaled * work.scaled * work.parts
     time += rates.cell_partial * tiling.depth_warps * work.received * (tiling.slices == 1)
     time += rates.cell_letter * tiling.slices * ((tiling.slices > 1) + (work.layers > 1))
-    time += rates.cell_chip * (not tiling.clustered) + rates.cell_wavefront * (work.layers > 1)
+    time += rates.cell_carried * (tiling.tiles > tiling.teams) + rates.cell_wavefront * (work.layers > 1)
     return time * (1 + rates.cell_crowding * ((tiling.units - 1) // 32))
 
 
@@ -104,13 +105,15 @@ def step_time(problem: Problem, schedule: Schedule, gpu: Gpu, rates: Rates = RAT
         travel = rates.cluster_kilobyte * kilobytes * (1 - 1 / tiling.blocks)
     else:
         hop = rates.chip_hop + rates.chip_hop_block * tiling.blocks + rates.mail_hop * (tiling.slices > 1)
-        hop += rates.polled_chunk * tiling.loads + rates.chip_row * tiling.rows
-        travel = rates.chip_kilobyte * kilobytes * (1 if tiling.staged else tiling.row_warps)
+        pollers = 1 if tiling.staged else tiling.row_warps
+        hop += rates.polled_chunk * tiling.loads + rates.polling_row * (pollers - 1)
+        hop += rates.paired_hop * (tiling.tiles_per_mma > 1)
+        travel = rates.chip_kilobyte * kilobytes * pollers
         in_flight = tiling.early if tiling.together == 1 else tiling.together
         fetch = rates.round_trip / in_flight if in_flight else rates.round_trip + product
     issue = (rates.staged_issue if tiling.staged else rates.product_issue) * product
     issue += rates.cell_issue * cell * min(1, tiling.units / 32)
-    team = cell / min(tiling.teams, schedule.tiles) + rates.handover * product * (tiling.teams == tiling.tiles_per_mma)
+    team = (cell + rates.chip_turn * (not tiling.clustered)) / min(tiling.teams, schedule.tiles)
     busiest = _slowest(issue, team, travel, fetch, product * tiling.staged)
     alone = hop + tiling.together * (travel + product) + rates.cell_on_path * cell
     loop = _slowest(alone + rates.queue * (schedule.tiles - tiling.together) * busiest, schedule.tiles * busiest) / 1e3

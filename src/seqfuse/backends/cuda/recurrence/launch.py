@@ -114,13 +114,13 @@ def prepared(
 ) -> tuple[Buffer | list[Buffer | None], Buffer]:
     """These weights as the kernel takes them, and in scratch for each of them the zeroed channels of so many tiles."""
     channels = program.scratch((len(matrices), tiles, 0 if tiling.clustered else tiling.channel_bytes), torch.uint8)
-    if not (frozen or tiling.work.in_place):
+    if not (frozen or tiling.in_place):
         fragments = program.scratch(_fragments_shape(tiling, matrices), torch.uint8)
         _pack(program, tiling, matrices, fragments, channels)
         return fragments, channels
     if not tiling.clustered:
         copies.clear(program, channels)
-    if frozen and not tiling.work.in_place:
+    if frozen and not tiling.in_place:
         key = source.pack_weights(tiling), *matrices
         return frozen.kept(key, lambda: _packed_once(program.device, tiling, matrices)), channels
     return [*matrices, *[None] * (2 * source.sweeps(tiling.work) - len(matrices))], channels

@@ -13,6 +13,7 @@ from seqfuse.runtime.words import Size, ceil_div, round_up
 
 WARP, WARPGROUP = 32, 128
 _RELAY_REGISTERS = 40
+_FEW_FRAGMENTS = 32  # more of them, read a pair at a time, would spill registers
 
 
 class Demands(NamedTuple):
@@ -75,11 +76,6 @@ class Work(NamedTuple):
     @property
     def scaled(self) -> bool:
         return self.dtype == torch.float32
-
-    @property
-    def in_place(self) -> bool:
-        """Whether the kernel reads the weights where they lie. Turned, scaled or odd ones are packed first."""
-        return not (self.backward or self.scaled or self.given or self.hidden % 2)
 
     @property
     def demands(self) -> Demands:
@@ -145,6 +141,12 @@ class Tiling:
     @cached_property
     def fragments(self) -> int:
         return self.strips * self.chunks * self.work.parts * 2
+
+    @cached_property
+    def in_place(self) -> bool:
+        """Whether the kernel reads the weights where they lie. Turned, scaled or ill-aligned ones are packed first."""
+        work, aligned = self.work, 2 if self.fragments <= _FEW_FRAGMENTS else 8
+        return not (work.backward or work.scaled or work.given or work.hidden % aligned)
 
     @cached_property
     def together(self) -> int:
