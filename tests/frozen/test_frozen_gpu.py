@@ -65,7 +65,7 @@ def test_an_int8_sequence_owes_nothing_to_its_neighbours(device, any_size):
 
 @pytest.mark.parametrize("path", [pytest.param("cluster", marks=pytest.mark.large), "wide"])
 def test_weights_are_packed_once(device, path):
-    stack, call = random_call(LSTM, 3, 2, 16, 32, dtype=torch.float16, device=device)
+    stack, call = random_call(LSTM, 3, 2, 16, 32, dtype=torch.float32, device=device)
     frozen = frozen_stack(stack, call, None)
     with seqfuse.use_path(path):
         expected, _ = recurrence(stack, call)[0], frozen(call._replace(parameters=()))
