@@ -17,11 +17,14 @@ from seqfuse.bench import jobs, loops, record
 QUICK = "--both --seconds 0.03"
 DTYPES = ("float32", "float16", "bfloat16")
 CACHES = ("SEQFUSE_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+WITH_PRODUCTS = [name for name in loops.named(()) if name not in ("min_gru", "one_pole")]
 FOR_CPUS = [name for name in loops.named(()) if name not in ("imagine", "tacotron")]
 COMMANDS = {
     "jobs-gpu": [f"bench jobs {name} --seconds 0" for name in jobs.named(())],
     "suite-gpu": [f"bench suite --dtype {dtype} {QUICK}" for dtype in DTYPES],
     "loops-gpu": [f"bench loops {name} --compiled --peer-steps 64 {QUICK}" for name in loops.named(())],
+    "loops-exact-gpu": [f"bench loops {name} --no-tf32 --peer-steps 64 {QUICK}" for name in WITH_PRODUCTS],
+    "loops-autocast-gpu": [f"bench loops {name} --dtype bfloat16 --peer-steps 64 {QUICK}" for name in WITH_PRODUCTS],
     "calls-gpu": [
         f"bench {words} --both --seconds 0.1"
         for words in (
@@ -49,6 +52,10 @@ COMMANDS = {
     "stream-gpu": [
         f"bench stream lstm {sizes} --layers 3 --weights int8 --dtype float16 --seconds 0.03"
         for sizes in ("384 50 3520", "1024 50 2048")
+    ],
+    "opencl-gpu": [
+        f"bench lstm 300 1 {sizes} --input 64 --bidirectional --device opencl --dtype float16 --seconds 0.03"
+        for sizes in ("128 1", "128 32", "256 1", "512 1")
     ],
     # Set OMP_NUM_THREADS: 1 for the last, else 2.
     "suite-cpu": ["bench suite --device cpu --both --seconds 1"],

@@ -55,11 +55,15 @@ def fastest(row: Measurement) -> float | None:
 
 
 def summary() -> Table:
-    loops = with_products("loops-gpu")
+    files = {"TF32": "loops-gpu", "TF32 off": "loops-exact-gpu", "bfloat16 autocast": "loops-autocast-gpu"}
+    loops = {label: with_products(name) for label, name in files.items()}
     jobs, stream = load("jobs-gpu"), grouped(load("stream-cpu"), lambda row: row.name.endswith("int8"))
     body = [
         [f"[{len(jobs)} whole jobs](#jobs)", "torch", figure(geometric_mean(map(plain, jobs))), ""],
-        ["[Loops with products](#loops)", "the Python loop", pair(loops, plain), pair(loops, replayed)],
+        *(
+            [f"[Loops with products](#loops), {label}", "the Python loop", pair(own, plain), pair(own, replayed)]
+            for label, own in loops.items()
+        ),
         *(
             [f"[Layers, {dtype}](#layers)", "cuDNN", pair(own, plain), pair(own, replayed)]
             for dtype, own in grouped(load("suite-gpu"), lambda row: row.dtype).items()
@@ -119,6 +123,7 @@ def sections() -> dict[str, Table]:
         "shapes": by_name("shapes-gpu", usual),
         "attention": by_name("attention-gpu", usual),
         "linear": by_name("linear-gpu", usual, lambda row: not row.backward or row.name.endswith("and backward")),
+        "opencl": by_name("opencl-gpu", {"ms": lambda row: row.ms, "plain": plain}),
         "suite-cpu": by_name("suite-cpu", {"ms": lambda row: row.ms, "plain": plain, "against the fastest": fastest}),
         "loops-cpu": by_name("loops-cpu", {"plain": plain}),
         "stream-cpu": by_name(
