@@ -24,8 +24,13 @@ class Channel {
   static constexpr u32 COPIES = P::ACROSS;  // of a packet: one for each panel of its head and slice
 
   INLINE static void open() {
-    if (threadIdx.x == 0 && panel() < P::BLOCKS) operand().filled.init(1), expect_operand();
-    if (member() == 0 && blockIdx.x < ROW_BLOCKS && team() < TEAMS) sums(team()).filled.init(1), expect_sums();
+    const bool for_operand = threadIdx.x == 0 && panel() < P::BLOCKS;
+    const bool for_sums = member() == 0 && blockIdx.x < ROW_BLOCKS && team() < TEAMS;
+    if (for_operand) operand().filled.init(1);
+    if (for_sums) sums(team()).filled.init(1);
+    __syncthreads();
+    if (for_operand) expect_operand();
+    if (for_sums) expect_sums();
   }
 
   INLINE static void put(const Arguments&, u32, PacketPlace place, u32 copy, Packet packet) {
