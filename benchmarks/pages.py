@@ -83,20 +83,6 @@ def summary() -> Table:
     return Table("Geometric means", ["", "against", "plain", "replayed"], body)
 
 
-def suite() -> Table:
-    rows = load("suite-gpu")
-    dtypes = list(grouped(rows, lambda row: row.dtype))
-    body = [
-        [
-            name,
-            *(pair([row for row in own if row.dtype == dtype], how) for dtype in dtypes for how in (plain, replayed)),
-        ]
-        for name, own in grouped(rows, lambda row: row.name).items()
-    ]
-    header = [f"{dtype}, {how}" for dtype in dtypes for how in ("plain", "replayed")]
-    return Table(tables.hardware(rows[0]), ["", *header], body)
-
-
 def with_products(name: str) -> list[Measurement]:
     return [row for row in load(name) if row.name not in WITHOUT_PRODUCTS]
 
@@ -118,14 +104,12 @@ def sections() -> dict[str, Table]:
             {"µs a step": lambda row: row.replayed_ms and 1e3 * row.replayed_ms / row.shape["steps"]}
             | {"plain": plain, "replayed, against compiled": compiled},
         ),
-        "suite": suite(),
         "calls": by_name("calls-gpu", usual),
         "shapes": by_name("shapes-gpu", usual),
         "attention": by_name("attention-gpu", usual),
         "linear": by_name("linear-gpu", usual, lambda row: not row.backward or row.name.endswith("and backward")),
         "opencl": by_name("opencl-gpu", {"ms": lambda row: row.ms, "plain": plain}),
         "suite-cpu": by_name("suite-cpu", {"ms": lambda row: row.ms, "plain": plain, "against the fastest": fastest}),
-        "loops-cpu": by_name("loops-cpu", {"plain": plain}),
         "stream-cpu": by_name(
             "stream-cpu", {"µs": lambda row: row.ms and 1e3 * row.ms, "against the fastest": fastest}
         ),

@@ -116,4 +116,5 @@ def test_a_wrong_file_is_refused_with_the_place(content, reason, tmp_path):
 
 def test_the_committed_measurements_name_their_machine():
     for file in (Path(__file__).parents[2] / "benchmarks" / "data").glob("*.json"):
-        assert all({"hardware", "torch"} <= row.machine.keys() for row in record.load(file)), file
+        for row in record.load(file):
+            assert {"hardware", "openvino" if row.device.startswith("opencl") else "torch"} <= row.machine.keys(), file
