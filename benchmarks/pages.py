@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from measure import WITH_PRODUCTS
+
 from seqfuse.bench import record, tables
 from seqfuse.bench.record import Measurement, geometric_mean
 from seqfuse.bench.tables import Table, figure, grouped
 
 ROOT = Path(__file__).parents[1]
-WITHOUT_PRODUCTS = ("min_gru", "one_pole")
 
 Rows = Sequence[Measurement]
 Value = Callable[[Measurement], float | None]
@@ -84,7 +85,7 @@ def summary() -> Table:
 
 
 def with_products(name: str) -> list[Measurement]:
-    return [row for row in load(name) if row.name not in WITHOUT_PRODUCTS]
+    return [row for row in load(name) if row.name in WITH_PRODUCTS]
 
 
 def headline() -> Table:
