@@ -30,14 +30,11 @@ struct Tiling {
   INLINE WeightPlace offset(u32 patch, u32 run) const { return {0, patch / strips * 16, patch % strips * 16 + run}; }
 };
 
-// As magnitude_bits. An infinity or NaN must not take the range from the other weights.
-INLINE u32 largest_finite(u32 largest, Run run) {
-  UNROLLED(i, 4)
-    if (const u32 bits = magnitude_bits(__uint_as_float(run[i])); bits < 0x7f800000) largest = max(largest, bits);
+INLINE u32 larger_finite(u32 largest, Run run) {
+  UNROLLED(i, 4) largest = larger_finite(largest, __uint_as_float(run[i]));
   return largest;
 }
 
-INLINE int exponent_of(u32 bits) { return static_cast<int>(bits >> 23) - 127; }
 INLINE float scale_for(u32 largest) { return power_of_two(max(exponent_of(largest), -100)); }
 
 // It stands for its numbers times scale / 2^14.

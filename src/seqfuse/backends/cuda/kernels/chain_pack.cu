@@ -55,7 +55,7 @@ KERNEL(THREADS) chain_pack(const __grid_constant__ Arguments args) {
   u32 largest = 0;
   for (u32 p = threadIdx.x / 32; p < patches; p += WARPS) {
     const Patch patch = read(p);
-    UNROLLED(run, 2) largest = largest_finite(largest, patch[run]);
+    UNROLLED(run, 2) largest = larger_finite(largest, patch[run]);
   }
   u32* of_warps = static_cast<u32*>(shared_memory());
   largest = warp_maximum(largest);

@@ -33,7 +33,7 @@ INLINE void split(Words& first, Words& second, float scale) {
 __attribute__((noinline)) float keep_split(Runs runs, u32 first_kept, u32 count, u32 kept_at) {
   u32 largest = 0;
 #pragma unroll 4
-  for (u32 f = 0; f < count; ++f) largest = largest_finite(largest, runs[f]);
+  for (u32 f = 0; f < count; ++f) largest = larger_finite(largest, runs[f]);
   const float scale = scale_for(warp_maximum(largest));
 #pragma unroll 1
   for (u32 f = first_kept; f < count; f += 2) {

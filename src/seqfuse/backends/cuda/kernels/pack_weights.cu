@@ -17,15 +17,12 @@ constexpr int WARPS = PACK_THREADS / 32, ROUNDS = ceil_div(STRIPS * CHUNKS, WARP
 INLINE int scale_exponent(const Patch (&patches)[ROUNDS]) {
   u32 largest = 0, *of_warps = static_cast<u32*>(shared_memory());
   UNROLLED(round, ROUNDS)
-    UNROLLED(k, 16) {
-      const u32 bits = magnitude_bits(widen<Real>(patches[round][k / 8][k / 2 % 4])[k % 2]);
-      largest = max(largest, bits < 0x7f800000 ? bits : 0);
-    }
+    UNROLLED(k, 16) largest = larger_finite(largest, widen<Real>(patches[round][k / 8][k / 2 % 4])[k % 2]);
   largest = warp_maximum(largest);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = largest;
   __syncthreads();
   UNROLLED(warp, WARPS) largest = max(largest, of_warps[warp]);
-  return max(static_cast<int>(largest >> 23) - 127 - 14, -126);
+  return max(exponent_of(largest) - 14, -126);
 }
 
 KERNEL(PACK_THREADS) pack_weights(const __grid_constant__ Arguments args) {

@@ -10,7 +10,7 @@ class Partials {
   }
 
   // A writer claims a bin, puts its sums, and announces them. A bin that `is_free` needs no claim.
-  INLINE bool is_free(u32 bin, u32 parity) { return ALWAYS_FREE || emptied[bin].has_ended(parity); }
+  INLINE bool is_free(u32 bin, u32 parity) { return emptied[bin].has_ended(parity); }
   INLINE void claim(u32 bin, u32 parity) {
     if constexpr (!ALWAYS_FREE) emptied[bin].wait(parity);
   }

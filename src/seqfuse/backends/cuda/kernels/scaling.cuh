@@ -23,6 +23,14 @@ INLINE u32 pack_part(Pair x, bool low) {
   return low ? pack_half((x + unpack_half(high) * both(-1.0f)) * both(LOW_SCALE)) : high;
 }
 
+// The search for a scale of weights, in magnitude_bits. An infinity or NaN must not take the range from the others.
+INLINE u32 larger_finite(u32 largest, float x) {
+  const u32 bits = magnitude_bits(x);
+  return bits < 0x7f800000 ? max(largest, bits) : largest;
+}
+
+INLINE int exponent_of(u32 bits) { return static_cast<int>(bits >> 23) - 127; }
+
 template <bool MODEST>
 INLINE Packet scaled(const Vector<Pair, 4>& x, bool low = false) {
   u32 largest = 0;
