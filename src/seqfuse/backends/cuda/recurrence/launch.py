@@ -92,13 +92,21 @@ def _fragments_shape(tiling: Tiling, matrices: Sequence[Buffer]) -> tuple[int, .
     return len(matrices), tiling.blocks, tiling.fragment_bytes
 
 
+def _room(tiling: Tiling) -> int:
+    """For matrices in a kernel's arguments."""
+    return 2 * source.sweeps(tiling.work)
+
+
+def _filled(tiling: Tiling, matrices: Sequence[Buffer]) -> list[Buffer | None]:
+    return [*matrices, *[None] * (_room(tiling) - len(matrices))]
+
+
 def _pack(program: Program, tiling: Tiling, matrices: Sequence[Buffer], fragments: Buffer, channels: Buffer) -> None:
     pack = Kernel(source.pack_weights(tiling), tiling.pack_threads, _PACK_SHARED_BYTES)
-    room = 2 * source.sweeps(tiling.work)
-    for first in range(0, len(matrices), room):
-        own = matrices[first : first + room]
+    for first in range(0, len(matrices), _room(tiling)):
+        own = matrices[first : first + _room(tiling)]
         zeroed = channels[first : first + len(own)]
-        arguments = PackArguments(fragments[first], zeroed, zeroed.nbytes // 16, [*own, *[None] * (room - len(own))])
+        arguments = PackArguments(fragments[first], zeroed, zeroed.nbytes // 16, _filled(tiling, own))
         kernels.launch(program, pack, (tiling.blocks, tiling.row_warps * tiling.depth_warps, len(own)), arguments)
 
 
@@ -114,16 +122,19 @@ def prepared(
 ) -> tuple[Buffer | list[Buffer | None], Buffer]:
     """These weights as the kernel takes them, and in scratch for each of them the zeroed channels of so many tiles."""
     channels = program.scratch((len(matrices), tiles, 0 if tiling.clustered else tiling.channel_bytes), torch.uint8)
-    if not (frozen or tiling.in_place):
-        fragments = program.scratch(_fragments_shape(tiling, matrices), torch.uint8)
-        _pack(program, tiling, matrices, fragments, channels)
-        return fragments, channels
+    weights: Buffer | list[Buffer | None]
+    if tiling.in_place:
+        weights = _filled(tiling, matrices)
+    elif frozen:
+        key = source.pack_weights(tiling), *matrices
+        weights = frozen.kept(key, lambda: _packed_once(program.device, tiling, matrices))
+    else:
+        weights = program.scratch(_fragments_shape(tiling, matrices), torch.uint8)
+        _pack(program, tiling, matrices, weights, channels)  # which zeroes them too
+        return weights, channels
     if not tiling.clustered:
         copies.clear(program, channels)
-    if frozen and not tiling.in_place:
-        key = source.pack_weights(tiling), *matrices
-        return frozen.kept(key, lambda: _packed_once(program.device, tiling, matrices)), channels
-    return [*matrices, *[None] * (2 * source.sweeps(tiling.work) - len(matrices))], channels
+    return weights, channels
 
 
 class OnChipPlan(NamedTuple):
