@@ -146,7 +146,7 @@ def test_rounding_puts_the_channels_last(kernels, shape):
 @pytest.mark.parametrize("precision", [torch.float32, "tf32", torch.bfloat16], ids=str)
 def test_a_large_bias_gradient_is_summed_on_our_kernel(kernels, monkeypatch, precision):
     monkeypatch.setattr(products, "_LARGE_RESULT", 1)
-    with mock.patch.object(products, "_column_sums", wraps=products._column_sums) as spy:
+    with mock.patch.object(paths, "column_sums", wraps=paths.column_sums) as spy:
         check(projected, "elementwise", kernels, precision)
     assert spy.call_count == 1
 

@@ -18,6 +18,8 @@ from seqfuse.ops import fallback, paths
 from seqfuse.runtime import dispatch_log, flags, internals
 from seqfuse.runtime.device import Gpu
 
+_Function = Callable[[Tensor], Tensor]
+
 # Each path's name, whether it is for GPUs, and its module, which is imported on first use.
 _PLANNERS: list[tuple[str, bool, str]] = [
     ("elementwise", True, "seqfuse.backends.cuda.scan.elementwise"),
@@ -67,14 +69,23 @@ def triton_kernels(module: str, device: torch.device) -> ModuleType | None:
     return importlib.import_module(f"seqfuse.backends.triton.scan.{module}")
 
 
+def _by_triton(x: Tensor, module: str, plan: Callable[[ModuleType], _Function], on_torch: _Function) -> Tensor:
+    def choose() -> _Function:
+        kernels = triton_kernels(module, x.device)
+        return plan(kernels) if kernels else on_torch
+
+    return fallback.planned(choose, x.device)(x)
+
+
 def round_images(x: Tensor) -> Tensor:
     """An `operations.Round`."""
+    return _by_triton(x, "rounding", lambda own: own.to_tf32(x.get_device(), x.shape[1:]), operations.to_tf32)
 
-    def plan() -> operations.Round:
-        rounding = triton_kernels("rounding", x.device)
-        return rounding.to_tf32(x.get_device(), x.shape[1:]) if rounding else operations.to_tf32
 
-    return fallback.planned(plan, x.device)(x)
+def column_sums(x: Tensor) -> Tensor:
+    """On a GPU, torch's own sum over many rows takes up to twice their room for its partial sums."""
+    on_torch = functools.partial(torch.sum, dim=0)
+    return _by_triton(x, "totals", lambda own: own.column_sums(x.get_device(), x.shape[1], x.dtype), on_torch)
 
 
 def totals_for(switches: Switches, results: Sequence[Value], timed: Collection[Value]) -> Sequence[Value]:

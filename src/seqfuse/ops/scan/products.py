@@ -10,22 +10,20 @@ from torch import Tensor
 from seqfuse.backends.common import operations
 from seqfuse.backends.common.operations import Multiply
 from seqfuse.backends.cpu.scan import around
-from seqfuse.ops import eager, fallback, passes
+from seqfuse.ops import eager, passes
 from seqfuse.ops.scan import paths
 from seqfuse.runtime import cublas
 from seqfuse.runtime.program import Program
 from seqfuse.runtime.replay import Replay
 
-_LARGE_RESULT = 1 << 20  # elements. For fewer, the room that `_column_sums` saves is not worth the host's time.
-
-_torch_sums = functools.partial(torch.sum, dim=0)
+_LARGE_RESULT = 1 << 20  # elements. For fewer, the room that `column_sums` saves is not worth the host's time.
 
 
 class _Kernels(NamedTuple):
     forward: Multiply = operations.multiply
     input_gradient: Multiply = operations.multiply
     weight_gradient: Multiply = operations.multiply
-    bias_gradient: Callable[[Tensor], Tensor] = _torch_sums
+    bias_gradient: Callable[[Tensor], Tensor] = functools.partial(torch.sum, dim=0)
 
 
 class _Product(torch.autograd.Function):
@@ -79,16 +77,6 @@ def _unrounded(a: Tensor, b: Tensor) -> Tensor:
     return _sum_over_rows(a.get_device(), len(a), b.shape[1])((len(b),), [a.t(), b])[0]
 
 
-def _column_sums(grad: Tensor) -> Tensor:
-    """On a GPU, torch's own sum over many rows takes up to twice their room for its partial sums."""
-
-    def plan() -> Callable[[Tensor], Tensor]:
-        totals = paths.triton_kernels("totals", grad.device)
-        return totals.column_sums(grad.get_device(), grad.shape[1], grad.dtype) if totals else _torch_sums
-
-    return fallback.planned(plan, grad.device)(grad)
-
-
 def on_gpu(tf32: bool, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (torch.is_grad_enabled() and b.dim() == 2 and b.dtype in eager.KERNEL_DTYPES and a.numel() and b.numel()):
         return operations.multiply(a, b, bias)
@@ -97,5 +85,5 @@ def on_gpu(tf32: bool, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tens
     if tf32 and b.requires_grad and b.dtype == torch.float32 and not all(map(cublas.suits_tf32, b.shape)):
         kernels = kernels._replace(weight_gradient=_unrounded)
     if bias is not None and bias.requires_grad and a.shape[:-1].numel() * len(bias) >= _LARGE_RESULT:
-        kernels = kernels._replace(bias_gradient=_column_sums)
+        kernels = kernels._replace(bias_gradient=paths.column_sums)
     return operations.multiply(a, b, bias) if kernels == _Kernels() else _product(kernels, a, b, bias)
