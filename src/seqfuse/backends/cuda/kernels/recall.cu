@@ -21,12 +21,19 @@ KERNEL(THREADS) recall(const __grid_constant__ Arguments args) {
     if (!sequences.has_row(time, sequence)) continue;
     const u64 row = sequences.row(time, sequence);
     const u32 length = sequences.length(sequence), last = args.reverse[direction] || !length ? 0 : length - 1;
-    for (u32 unit = threadIdx.x; unit < HIDDEN; unit += THREADS) {
-      float taped[TAPE_ROWS], next[STATES] = {};
-      UNROLLED(j, TAPE_ROWS) taped[j] = load(args.tape + ((direction * rows + row) * TAPE_ROWS + j) * HIDDEN + unit);
-      if (time < length) cell_forward(taped, taped + SLOTS, nullptr, next);
-      store(args.outputs + (row * gridDim.y + direction) * HIDDEN + unit, next[0]);
-      if (time == last) store(args.outputs + ((rows + sequence) * gridDim.y + direction) * HIDDEN + unit, next[0]);
+    const Real* taped = args.tape + (direction * rows + row) * TAPE_ROWS * HIDDEN;
+    const auto output_row = [&](u64 index) { return args.outputs + (index * gridDim.y + direction) * HIDDEN; };
+    for (u32 unit = 2 * threadIdx.x; unit < HIDDEN; unit += 2 * THREADS) {
+      Pair output;
+      UNROLLED(n, 2) {
+        float own[TAPE_ROWS], next[STATES] = {};
+        UNROLLED(j, TAPE_ROWS)
+          own[j] = widen<Real>(*reinterpret_cast<const Stored<Real>*>(taped + j * HIDDEN + unit))[n];
+        if (time < length) cell_forward(own, own + SLOTS, nullptr, next);
+        output[n] = next[0];
+      }
+      store_aligned(output_row(row) + unit, output);
+      if (time == last) store_aligned(output_row(rows + sequence) + unit, output);
     }
   }
 }

@@ -135,27 +135,28 @@ class FoldedPlan(NamedTuple):
                     self._multiply(program, out, (of_h[:, d].t(), m[:, d]))
         self.copy(program, [Copy(of_last_m, of_m[rows:].t())])
 
-        of_folded = [
-            wanted._replace(hh=(wanted.hh or wanted.hr) and program.scratch(own.hh.shape, problem.dtype), hr=None)
-            for wanted, own in zip(given.weights, plain.weights)
-        ]
         of_plain = given._replace(
             output=of_m[:rows].merge(1),
             final=(of_last_m, *given.final[1:]),
             initial=given.initial and (None, *given.initial[1:]),  # type: ignore[arg-type]
-            weights=tuple(of_folded),
+            weights=tuple(wanted._replace(hh=None, hr=None) for wanted in given.weights),
         )
         (of_slots,) = self.plain.differentiate(program, [plain], [of_plain])
 
-        (h,) = staged(program, self.copy, layer.initial[:1] if layer.initial else [None], problem.dtype)
-        for d, (own, wanted, of_product, out) in enumerate(zip(layer.weights, given.weights, of_folded, of_hr)):
-            assert own.hr
-            of_first = h and self._first_step(sequences, of_slots, d)
+        # The two matrices get their gradients through h, which is far narrower than m.
+        (initial_h,) = staged(program, self.copy, layer.initial[:1] if layer.initial else [None], problem.dtype)
+        narrow = program.scratch((rows, problem.proj_size), problem.dtype)  # h, and then its gradient
+        for d, (own, wanted, out) in enumerate(zip(layer.weights, given.weights, of_hr)):
+            assert own.hr and layer.tape
+            m, of_gates = layer.tape[d, :, problem.cell.slots], of_slots[d].merge(1)  # m as it entered each step
+            of_first = initial_h and self._first_step(sequences, of_slots, d)
             if wanted.hh:
-                from_h = [(of_first.t(), h[d])] if h else []
-                self._multiply(program, result(wanted.hh), (of_product.hh, own.hr.t()), *from_h)
+                self._multiply(program, narrow, (m, own.hr.t()))
+                from_initial = [(of_first.t(), initial_h[d])] if initial_h else []
+                self._multiply(program, result(wanted.hh), (of_gates.t(), narrow), *from_initial)
             if out:
-                self._multiply(program, out, (own.hh.t(), of_product.hh), accumulate=True)
+                self._multiply(program, narrow, (of_gates, own.hh))
+                self._multiply(program, out, (narrow.t(), m), accumulate=True)
             if given.initial:
                 self._multiply(program, given.initial[0][d], (of_first, own.hh))
         self.copy(program, pending)
