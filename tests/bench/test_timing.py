@@ -53,6 +53,20 @@ def test_the_peak_is_what_is_held_at_one_time(device):
     assert timing.peak_bytes(call, torch.device(device)) == 2**20
 
 
+@pytest.mark.gpu
+def test_the_last_calls_gradients_do_not_hide_part_of_the_peak():
+    x = torch.ones(2**20, device="cuda", requires_grad=True)
+
+    def call():
+        return torch.autograd.grad(x.sin().sum(), x)
+
+    peaks = set()
+    for _ in range(100):
+        call()
+        peaks.add(timing.peak_bytes(call, x.device))
+    assert len(peaks) == 1 and peaks.pop() >= 2 * x.nbytes
+
+
 def test_the_fma_peak_is_one_that_a_core_can_have():
     """A loop that the compiler had dropped, or that waited on memory, would fall outside."""
     assert 0.002 < ceiling.fma_tflops(1) < 0.5

@@ -127,6 +127,8 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
 
 
 def _gpu_peak(call: Callable[[], object], device: torch.device) -> int:
+    # Autograd's thread may still hold the last call's gradients. It lets go of them before it takes new work.
+    torch.ones((), device=device, requires_grad=True).backward()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     call()
