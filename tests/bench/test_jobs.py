@@ -42,6 +42,11 @@ def test_a_job_without_its_library_is_skipped(monkeypatch):
     assert "runoff" in result.stdout and "start-up" in result.stdout and "encodec" not in result.stdout
 
 
+@pytest.mark.parametrize("words", ["jobs deepar", "loops wavernn --shrink 16"])
+def test_measuring_nothing_is_no_success(words):
+    assert "nothing was measured" in seqfuse(f"bench {words} --backward --device cpu", status=2).stderr
+
+
 def test_a_wrong_job_is_not_timed(monkeypatch):
     forward = LSTM.forward
     monkeypatch.setattr(LSTM, "forward", lambda layer, x: forward(layer, x.flip(1)))

@@ -58,6 +58,8 @@ def measure(jobs: Sequence[Job], path: str | None = None) -> tuple[list[Measurem
             except (Refused, RuntimeError, MemoryError) as error:
                 console.print(f"Error: {job.label}: {error}")
                 status = status or (WRONG_CALL if _asked_too_much(error) else FAILED)
+    if jobs and not (rows or status):
+        raise Refused("nothing was measured: all that was asked for was skipped, or does not train")
     return rows, status
 
 
