@@ -31,7 +31,7 @@ DOUBT, LOSS_WEIGHT = 0.02, 8  # estimates within such a share of each other coun
 BACKWARDS = (True,)  # a long call in the other direction would be cut in two
 # Hidden size, batch and layers.
 SHAPES = [(32, 512, 1), (128, 32, 1), (128, 1024, 1), (256, 1, 1), (256, 128, 1), (512, 16, 1), (512, 256, 1)]
-SHAPES += [(768, 16, 1), (1024, 96, 1), (1536, 64, 1), (256, 32, 3), (512, 64, 4), (650, 20, 2)]
+SHAPES += [(512, 512, 1), (768, 16, 1), (1024, 96, 1), (1536, 64, 1), (256, 32, 3), (512, 64, 4), (650, 20, 2)]
 
 
 def ranked(problem: Problem, path, gpu: Gpu, backward: bool) -> list[Schedule]:

@@ -106,10 +106,10 @@ inline void begin_warpgroup_mmas() {}
 inline void await_warpgroup_mmas() {}
 
 template <bool BFLOAT>
-void warpgroup_mma(float (&sums)[2][4], Words a, u64 operand, bool adds) {
+void warpgroup_mma(float (&sums)[4][4], Words a, u64 operand, bool adds) {
   if (!adds) std::memset(sums, 0, sizeof sums);
   const u32 column = threadIdx.x % 32 / 4;
-  for (int tile = 0; tile < 2; ++tile) {
+  for (int tile = 0; tile < 4; ++tile) {
     const auto word = [&](u64 packet) {
       return static_cast<Words*>(shared_memory())[(packet ^ column) + 64 * tile + 8 * column][threadIdx.x % 4];
     };

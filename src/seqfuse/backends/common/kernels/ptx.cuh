@@ -129,14 +129,14 @@ INLINE void await_warpgroup_mmas() {
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
-// For each warp, what `mma` does for each of two tiles. Unless it `adds`, it overwrites the sums.
+// For each warp, what `mma` does for each of four tiles. Unless it `adds`, it overwrites the sums.
 template <bool BFLOAT>
-INLINE void warpgroup_mma(float (&sums)[2][4], Words a, u64 operand, bool adds) {
+INLINE void warpgroup_mma(float (&sums)[4][4], Words a, u64 operand, bool adds) {
 #define SUMS(tile) "+f"(sums[tile][0]), "+f"(sums[tile][1]), "+f"(sums[tile][2]), "+f"(sums[tile][3])
 #define MMA(type)                                                                                                      \
-  asm volatile("{.reg .pred adds; setp.ne.u32 adds, %13, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32." type "." type \
-               " {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, adds, 1, 1, 0;}"                                     \
-               : SUMS(0), SUMS(1)                                                                                      \
+  asm volatile("{.reg .pred adds; setp.ne.u32 adds, %21, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type \
+               " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, adds, 1, 1, 0;}"     \
+               : SUMS(0), SUMS(1), SUMS(2), SUMS(3)                                                                    \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(operand), "r"(u32{adds}))
   if constexpr (BFLOAT) MMA("bf16");
   else MMA("f16");
@@ -254,7 +254,7 @@ INLINE void send_to(u32 block, Vector<u32, 2>* place, Vector<u32, 2> x, Barrier*
 
 INLINE void prefetch_to_l2(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
-// Of memory that nobody writes, and that is read from end to end: L2 takes in 256 bytes at a time, and L1 keeps nothing.
+// Of memory that nobody writes and that is read from end to end: L2 takes in 256 bytes at a time, and L1 keeps nothing.
 INLINE Words stream(const Words* place) {
   Words x;
   asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"

@@ -68,7 +68,7 @@ struct ClusterLink {
     }
   }
 
-  INLINE void receive(Turn, Pair (&sums)[RECEIVED]) { shared.partials.take(coord, sums); }
+  INLINE void receive(Turn turn, Pair (&sums)[RECEIVED]) { shared.partials.take(coord, turn.tile, sums); }
 
   // A cluster runs one layer.
   static constexpr bool fed() { return false; }

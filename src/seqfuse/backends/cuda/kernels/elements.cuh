@@ -101,7 +101,9 @@ INLINE T larger(T x, T y) {
 
 INLINE float logistic(float x) { return approximate_reciprocal(1.0f + expf(-x)); }
 
-INLINE float corrected(float rough, float better) { return fabsf(better) < __uint_as_float(0x7f800000) ? better : rough; }
+INLINE float corrected(float rough, float better) {
+  return fabsf(better) < __uint_as_float(0x7f800000) ? better : rough;
+}
 
 // Exact wherever float32 holds the result.
 INLINE float quotient(float x, float y) {

@@ -2,11 +2,11 @@
 #pragma once
 #include "operand.cuh"
 
-// A bin for each team, with one tile's sums, still in DEPTH_WARPS parts.
+// A bin holds one tile's sums, still in DEPTH_WARPS parts. Tiles take the BINS in turn.
 class Partials {
  public:
   INLINE void init(int readers) {
-    UNROLLED(bin, TEAMS) emptied[bin].init(readers / 32);
+    UNROLLED(bin, BINS) emptied[bin].init(readers / 32);
   }
 
   // A writer claims a bin, puts its sums, and announces them. A bin that `is_free` needs no claim.
@@ -46,13 +46,14 @@ class Partials {
     if (threadIdx.x % 32 == 0) emptied[bin].arrive();
   }
 
-  INLINE void take(const ThreadCoord& coord, Pair (&sums)[RECEIVED]) {
-    wait(coord.team, TEAM_THREADS);
+  INLINE void take(const ThreadCoord& coord, u32 tile, Pair (&sums)[RECEIVED]) {
+    const u32 bin = BINS == TEAMS ? coord.team : tile % BINS;
+    wait(bin, TEAM_THREADS);
     UNROLLED(parcel, PARCELS) {
-      const Parcel own = sum(coord.team, coord.column, coord.pair, parcel);
+      const Parcel own = sum(bin, coord.column, coord.pair, parcel);
       UNROLLED(n, PARCEL_PAIRS) sums[parcel * PARCEL_PAIRS + n] = own[n];
     }
-    release(coord.team);
+    release(bin);
   }
 
  private:
@@ -63,6 +64,6 @@ class Partials {
   static constexpr int ROW_PAIRS = round_up(ROW_WARPS * STRIPS * 8, 16), ODD = ROW_PAIRS + 8, TWO = 2 * ROW_PAIRS + 20;
   INLINE static u32 start_of(u32 column) { return column / 2 * TWO + column % 2 * ODD; }
 
-  alignas(16) Pair parts[TEAMS][DEPTH_WARPS][4 * TWO];
-  Barrier emptied[TEAMS];
+  alignas(16) Pair parts[BINS][DEPTH_WARPS][4 * TWO];
+  Barrier emptied[BINS];
 };

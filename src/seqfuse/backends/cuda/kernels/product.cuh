@@ -51,7 +51,8 @@ INLINE void multiply(const Arguments& args, const Source& source, ProductMemory&
     });
     UNROLLED(i, TILES_PER_MMA) partials.announce(bin + i, readers);
     // Packets that are asked for before they are written cost a second trip through L2, and slow the writes down.
-    if (PAUSE && (LAYERS == 1 || blockIdx.z < LAYERS)) pause(PAUSE);
+    // Those of a narrow tile come sooner.
+    if (PAUSE && (LAYERS == 1 || blockIdx.z < LAYERS)) pause(args.width > 4 ? PAUSE : PAUSE * 4 / 5);
     if constexpr (EARLY == 0 && TILES_PER_MMA == 1 && !ASKS_SOON) ask(set);
     parities ^= 1 << bin;
     turn = turn.next(0, TILES_PER_MMA, args.tiles);

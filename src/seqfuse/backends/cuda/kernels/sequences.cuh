@@ -178,7 +178,8 @@ class Prefetcher {
       each_input(row, [&](int i, const Real* place) { fetch(i, place); });
       // In a packed batch that is some other thread's row, which does as well.
       const u32 later = row + PREFETCHED_STEPS * view.time_stride * view.args.sequences.batch;
-      if (PREFETCHED_STEPS && later < all_rows()) each_input(later, [](int, const Real* place) { prefetch_to_l2(place); });
+      if (PREFETCHED_STEPS && later < all_rows())
+        each_input(later, [](int, const Real* place) { prefetch_to_l2(place); });
       if constexpr (RESETS) fetch_reset();
       if (DROPOUT && view.sweep.keep)
         UNROLLED(i, 2)

@@ -33,7 +33,7 @@ INLINE void relay(const Arguments& args, u32 thread, Partials& partials, Slot* s
   const Places<Letter> mail(slots->mail + letter_index(blockIdx.x - slice, slice, 0));
   const u32 steps = args.steps();
   for (Turn turn = {0, 0}; turn.step < steps; turn = turn.next(0, 1, args.tiles)) {
-    const u32 bin = turn.tile % TEAMS;
+    const u32 bin = turn.tile % BINS;
     partials.wait(bin, RELAY_THREADS);
     UNROLLED(round, ceil_div(SUMS, RELAY_THREADS)) {
       const u32 i = round * RELAY_THREADS + thread % RELAY_THREADS, parcel = i / TEAM_THREADS, index = i % TEAM_THREADS;
@@ -69,7 +69,7 @@ class WideLink {
       settle(sums[0]);
       own_mail.ask(turn.next(coord.team, TEAMS, args.tiles));
     } else {
-      shared.partials.take(coord, sums);
+      shared.partials.take(coord, turn.tile, sums);
     }
     // These sums needed packets from every thread of the sweep, so all have taken the feed that came before them.
     if (fed() && blockIdx.x == 0 && coord.index < 32)

@@ -12,48 +12,48 @@ from seqfuse.runtime.device import Gpu
 from seqfuse.runtime.words import ceil_div
 
 _USUAL_STEPS = 100  # over which a kernel's start is spread
-_MEMORY_BYTES, _PRODUCT_FLOPS = 2.5e6, 5e8  # in a microsecond
+_MEMORY_BYTES, _PRODUCT_FLOPS = 3.7e6, 5e8  # in a microsecond
 
 
 class Rates(NamedTuple):
     """Nanoseconds, fitted to timings on an H200. benchmarks/fit_costs.py fits them anew."""
 
-    product: float = 35.4
-    mma: float = 0.229
-    lone_mma: float = 0.467  # more, where no second warp shares the scheduler
-    overflow_fragment: float = 1.31
-    chunk: float = 1.65
-    partial_row: float = 0.213
-    paired_partial_row: float = 0.274
-    decoded_chunk: float = 7.9
-    cell: float = 143
-    cell_node: float = 2.82
-    cell_partial: float = 3.52
-    cell_scaled: float = 197
-    cell_letter: float = 34.3
-    cell_carried: float = 49.9  # where a team puts a tile's state away between its turns
-    cell_wavefront: float = 33.2
-    cell_crowding: float = 0.689  # a share, for each warp that a team has on a scheduler
-    cell_on_path: float = 0.649  # the share that comes between receiving and publishing
-    product_issue: float = 1.44  # the shares of each stage's time in which a scheduler can do nothing else
-    cell_issue: float = 0.465
-    chip_turn: float = 256  # that a team loses behind the polling of L2
-    queue: float = 0.26  # the share of each other tile's turn that a tile waits for
-    block_hop: float = 15.5
-    cluster_hop: float = 87.1
-    cluster_kilobyte: float = 71
-    chip_hop: float = 350
-    chip_hop_block: float = 2.43
-    mail_hop: float = 583
-    paired_hop: float = 380  # two tiles that share an mma wait for each other
-    polling_row: float = 71.8  # for each further warp that polls the same packets
-    chip_kilobyte: float = 2.57
-    polled_chunk: float = 23.1
-    round_trip: float = 253
-    staged_tile: float = 120
-    staged_fragment: float = 8.51
-    staged_scaled: float = 43
-    staged_issue: float = 0.353
+    product: float = 52.5
+    mma: float = 0.1
+    lone_mma: float = 0.684  # more, where no second warp shares the scheduler
+    overflow_fragment: float = 1.3
+    chunk: float = 2.88
+    partial_row: float = 0.277
+    paired_partial_row: float = 0.365
+    decoded_chunk: float = 6.55
+    cell: float = 66
+    cell_node: float = 2.52
+    cell_partial: float = 6.47
+    cell_scaled: float = 158
+    cell_letter: float = 72.9
+    cell_carried: float = 118  # where a team puts a tile's state away between its turns
+    cell_wavefront: float = 21.1
+    cell_crowding: float = 0.811  # a share, for each warp that a team has on a scheduler
+    cell_on_path: float = 0.859  # the share that comes between receiving and publishing
+    product_issue: float = 1.32  # the shares of each stage's time in which a scheduler can do nothing else
+    cell_issue: float = 0.277
+    chip_turn: float = 247  # that a team loses behind the polling of L2
+    queue: float = 0.53  # the share of each other tile's turn that a tile waits for
+    block_hop: float = 15.6
+    cluster_hop: float = 60.3
+    cluster_kilobyte: float = 59.5
+    chip_hop: float = 292
+    chip_hop_block: float = 1.99
+    mail_hop: float = 551
+    paired_hop: float = 304  # two tiles that share an mma wait for each other
+    polling_row: float = 41.2  # for each further warp that polls the same packets
+    chip_kilobyte: float = 1.52
+    polled_chunk: float = 23.7
+    round_trip: float = 204
+    staged_tile: float = 104
+    staged_fragment: float = 8.21
+    staged_scaled: float = 76.3
+    staged_issue: float = 0.4
 
 
 RATES = Rates()
@@ -123,7 +123,8 @@ def step_time(problem: Problem, schedule: Schedule, gpu: Gpu, rates: Rates = RAT
 
 def estimate(problem: Problem, schedule: Schedule, gpu: Gpu) -> float:
     """With the kernel's start, and less the products that a wavefront takes over from cuBLAS."""
-    start = _waves(problem, schedule, gpu) * (7 + schedule.tiling.fragment_bytes / 3e4)
+    launches = 7 if schedule.tiling.clustered else 12  # the wide path's channels are zeroed first
+    start = _waves(problem, schedule, gpu) * (launches + schedule.tiling.fragment_bytes / 3e4)
     step, fed = step_time(problem, schedule, gpu), problem.layers - 1
     flops = 2 * problem.batch * problem.cell.gates * problem.hidden_size**2
     spared = fed * (4 / _USUAL_STEPS + flops * problem.dtype.itemsize / 2 / _PRODUCT_FLOPS)
@@ -135,6 +136,6 @@ def of_folding(problem: Problem) -> float:
     hidden, size, rows = problem.hidden_size, problem.proj_size, problem.cell.gates * problem.hidden_size
     once, each = rows * size * hidden, size * hidden
     if problem.training:
-        once, each = 4 * once, 3 * each + rows * (hidden - size)
+        once, each = 2 * once, 5 * each + rows * size
     flops = 2 * problem.directions * (once / _USUAL_STEPS + problem.batch * each)
     return flops * problem.dtype.itemsize / 2 * (1 if problem.tf32 else 6) / _PRODUCT_FLOPS

@@ -10,7 +10,7 @@ import torch
 from seqfuse.backends.contracts.recurrence import Declined, Plan, Problem
 from seqfuse.backends.cuda.recurrence import cost, large_states, projection
 from seqfuse.backends.cuda.recurrence.launch import OnChipPlan
-from seqfuse.backends.cuda.recurrence.tiling import Schedule, Tiling, Work, deal
+from seqfuse.backends.cuda.recurrence.tiling import STAGED_TILES, Schedule, Tiling, Work, deal
 from seqfuse.runtime.device import Gpu
 
 Candidates = Callable[[Problem, Work, Gpu], Iterable[Schedule]]
@@ -20,19 +20,29 @@ _TILE_CAPACITIES = (1, 2, 4, 6, 8, 12, 16)  # batches share these few kernels
 _LEAST_STAGED_HIDDEN = 256
 
 
+def _polls_well(tiling: Tiling) -> bool:
+    """Not if many warps poll the same packets, nor if four warps poll many of a lone tile's: eight are faster."""
+    few_warps = tiling.row_warps * tiling.depth_warps == 4
+    return tiling.row_warps <= 2 and not (few_warps and tiling.tiles == 1 and tiling.loads > 4)
+
+
 def _tilings(plain: Tiling, together: int, gpu: Gpu) -> Iterator[Tiling]:
     """Those that multiply so many tiles `together`."""
+    if together == STAGED_TILES:
+        # Warpgroups gain nothing on less work, nor backward, where they leave registers for only one team.
+        much_work = plain.tiles >= 8 and plain.work.hidden >= _LEAST_STAGED_HIDDEN
+        if much_work and gpu.capability == (9, 0) and not (plain.clustered or plain.work.backward):
+            yield replace(plain, row_warps=8, depth_warps=1, teams=2, staged=True)
+        return
     # With few tiles, packets that were asked for early would not have been written yet.
     early_turns = (
         (0,) if plain.clustered or plain.tiles == 1 or together > 1 else (0, 1) if plain.tiles < 6 else (0, 1, 2)
     )
     for (rows, parts), teams, early in itertools.product(_WARPS, (1, 2, 4), early_turns):
-        if together <= teams <= plain.tiles and (rows <= 2 or plain.clustered):
-            yield replace(plain, row_warps=rows, depth_warps=parts, teams=teams, early=early, tiles_per_mma=together)
-    # Warpgroups gain nothing on less work, nor backward, where they leave registers for only one team.
-    much_work = together == 2 and plain.tiles >= 8 and plain.work.hidden >= _LEAST_STAGED_HIDDEN
-    if much_work and gpu.capability == (9, 0) and not (plain.clustered or plain.work.backward):
-        yield replace(plain, row_warps=8, depth_warps=1, teams=2, staged=True)
+        if together <= teams <= plain.tiles:
+            way = replace(plain, row_warps=rows, depth_warps=parts, teams=teams, early=early, tiles_per_mma=together)
+            if plain.clustered or _polls_well(way):
+                yield way
 
 
 @functools.lru_cache(8192)
@@ -44,7 +54,7 @@ def schedules(
     problem: Problem, work: Work, gpu: Gpu, clustered: bool, units: int, slices: int, groups: int, at_once: int
 ) -> Iterator[Schedule]:
     """The ways to run the batch in up to this many groups, on blocks of this many units."""
-    for together in (1, 2) if work.parts == 1 else (1,):
+    for together in (1, 2, STAGED_TILES) if work.parts == 1 else (1,):
         used, tiles, width = deal(problem.batch, groups, together)
         capacity = next((size for size in _TILE_CAPACITIES if size >= tiles), None)
         if capacity is None or (together > 1 and problem.batch <= 8 * groups):

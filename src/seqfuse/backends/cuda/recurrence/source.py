@@ -13,8 +13,8 @@ from seqfuse.runtime.nvrtc import Source
 RECALL_THREADS = 256
 # The attributes that a kernel sees as constants, in capitals.
 _OF_WORK = "backward tape resets masked dropout packed layers parts"
-_OF_TILING = """clustered units blocks row_warps depth_warps teams tiles slices early tiles_per_mma staged held ahead
-    in_place pause lead threads pack_threads shared_bytes channel_bytes"""
+_OF_TILING = """clustered units blocks row_warps depth_warps teams bins tiles slices early tiles_per_mma staged held
+    ahead in_place pause lead threads pack_threads shared_bytes channel_bytes"""
 _REALS = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat"}
 
 

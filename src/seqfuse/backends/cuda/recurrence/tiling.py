@@ -12,6 +12,7 @@ from seqfuse.runtime.device import Gpu
 from seqfuse.runtime.words import Size, ceil_div, round_up
 
 WARP, WARPGROUP = 32, 128
+STAGED_TILES = 4
 _RELAY_REGISTERS = 40
 _FEW_FRAGMENTS = 32  # more of them, read a pair at a time, would spill registers
 
@@ -111,7 +112,7 @@ class Tiling:
     slices: int = 1
     early: int = 0  # turns by which packets are asked for early; each takes a set of registers
     tiles_per_mma: int = 1  # tiles that a warp multiplies at once
-    staged: bool = False  # do warpgroups multiply, two tiles at once? kernels/staged.cuh
+    staged: bool = False  # do warpgroups multiply? See kernels/staged.cuh
     # Set by `fitted`.
     held: int = 0
     ahead: int = 4
@@ -151,7 +152,12 @@ class Tiling:
     @cached_property
     def together(self) -> int:
         """The tiles that are multiplied at once."""
-        return 2 if self.staged else self.tiles_per_mma
+        return STAGED_TILES if self.staged else self.tiles_per_mma
+
+    @cached_property
+    def bins(self) -> int:
+        """For sums on their way to the teams."""
+        return max(self.teams, self.together)
 
     @cached_property
     def loads(self) -> int:
@@ -210,17 +216,17 @@ class Tiling:
         pair = 2 * work.dtype.itemsize
         inboxes = 2 * self.tiles * (self._tile_bytes + 16) if self.clustered else 0
         overflow = (self.fragments - self.held) * self.product_threads * 16
-        partials = self.teams * (self.depth_warps * 32 * (2 * round_up(self.row_warps * self.strips * 8, 16) + 20) + 8)
+        partials = self.bins * (self.depth_warps * 32 * (2 * round_up(self.row_warps * self.strips * 8, 16) + 20) + 8)
         packer = work.sent * (cell_threads + 4) * pair if work.sent > 1 else 0
         carried = (self.tiles if self.tiles > self.teams else 1) * self.team_threads * demands.carried_bytes
         ring = self.ahead * cell_threads * demands.fetched_bytes
-        stages = 2048 * (8 * self.loads + 2) if self.staged else 0
+        stages = 2048 * (16 * self.loads + 2) if self.staged else 0
         return inboxes + stages + overflow + partials + packer + carried + ring + 512
 
     def _product_registers(self) -> int:
         """What a thread that multiplies needs besides its weights."""
         if self.staged:
-            return 8 * self.loads + 32
+            return 16 * self.loads + 24
         sums = 16 if self.strips % (4 // self.tiles_per_mma) == 0 else 4 * max(self.strips, 4)
         sums *= self.work.parts
         scales = self.loads + 8 if self.work.scaled else 0
@@ -253,7 +259,9 @@ class Tiling:
             registers = Registers(launch, min(spare // self.product_threads, 248) // 8 * 8, cell, _RELAY_REGISTERS)
         if registers.product < besides or registers.cell < min(cell, 80):
             return None
-        held = min(self.fragments, (registers.product - besides) // 4)
+        # `besides` is generous. With several tiles, each fragment held saves enough reads to risk a spilled word.
+        is_tight = registers.product > launch and self.tiles > 1 and not self.staged
+        held = min(self.fragments, (registers.product - besides) // 4 + is_tight * (2 if self.work.backward else 4))
         if self.staged and (held < self.fragments or self.strips > 1):
             return None
         is_lone = gpu.capability == (9, 0) and not self.clustered and self.tiles == self.slices == 1
